@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ase import Atom, Atoms
+from ase.build import bulk
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -96,3 +97,43 @@ def test_a_reused_calculator_has_the_right_edges_and_results(pooled, workers, ar
             atoms.info["dump"] = folder
             assert_same(results(atoms, calc), dense_toy_results(atoms), tolerance=1e-8)
             check_graphs(atoms, folder)
+
+
+def thin_skewed_atoms(rng):
+    """A few atoms in a cell that is far thinner than a large skin."""
+    cell = (np.diag(rng.uniform(2.2, 4, 3)) + np.tril(rng.uniform(-2, 2, (3, 3)), -1))[rng.permutation(3)]
+    count = rng.integers(2, 4)
+    return Atoms(rng.choice([1, 6, 8], count), rng.random((count, 3)) @ cell, cell=cell, pbc=rng.random(3) < 0.9)
+
+
+def assert_right(atoms, calc):
+    with tempfile.TemporaryDirectory() as folder:
+        atoms.info["dump"] = folder
+        assert_same(results(atoms, calc), dense_toy_results(atoms), tolerance=1e-8)
+        check_graphs(atoms, folder)
+
+
+@pytest.mark.filterwarnings("ignore:atoms .* apart")
+@pytest.mark.parametrize(
+    ("workers", "skin"),
+    [(1, 4.5), pytest.param(1, 3, marks=pytest.mark.slow), pytest.param(2, 10, marks=pytest.mark.slow)],
+)
+@settings(max_examples=25)
+@given(seed=st.integers(0, 2**32))
+def test_a_skin_larger_than_the_cell(pooled, workers, skin, seed):
+    rng = np.random.default_rng(seed)
+    calc, atoms = pooled(Toy, workers=workers, dtype="float64", skin=skin), thin_skewed_atoms(rng)
+    start = atoms.positions.copy()
+    assert_right(atoms, calc)
+    for _ in range(4):  # about half a cell vector is where the nearest image changes
+        shares = rng.choice([-0.51, -0.5, -0.4, 0, 0.4, 0.5, 0.51], start.shape)
+        atoms.positions = start + shares @ atoms.cell + rng.normal(size=3) * rng.choice([0, 0.1])
+        assert_right(atoms, calc)
+
+
+@pytest.mark.filterwarnings("ignore:atoms .* apart")
+def test_primitive_silicon_with_a_large_skin(pooled):
+    calc, atoms = pooled(Toy, workers=1, dtype="float64", skin=4.5), bulk("Si")
+    assert_right(atoms, calc)
+    atoms.positions += np.outer([1, -1], np.array([0.51, -0.4, -0.4]) @ atoms.cell)
+    assert_right(atoms, calc)

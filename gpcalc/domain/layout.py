@@ -11,6 +11,9 @@ from gpcalc.domain.partition import emptiest_origin, partition_by_index, partiti
 from gpcalc.domain.region import images_in, reach_box
 from gpcalc.domain.structure import Structure, check_density
 
+# Ranks undo an atom's wrapping by rounding its fractional displacement. Near one half, they might round the other way.
+_SURELY_NEAREST = 0.499
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:
@@ -49,7 +52,7 @@ class Layout:
         same_cell = np.array_equal(structure.cell, reference.cell)
         if same_cell:
             longest = _longest(structure.positions - reference.positions)
-            if 2 * longest < max(skin, self.lattice.heights[reference.pbc].min(initial=np.inf)):  # nothing wrapped
+            if longest < _SURELY_NEAREST * self.lattice.heights[reference.pbc].min(initial=np.inf):  # nothing wrapped
                 return 2 * longest < skin
 
         # A deformation shortens no distance by more than its least singular value. The rest of each
@@ -61,6 +64,8 @@ class Layout:
             return False
         moved = lattice.fractional(structure.positions) - self._fractional
         moved -= lattice.wraps_since(moved, np.zeros(3))
+        if (abs(moved[:, reference.pbc]) > _SURELY_NEAREST).any():
+            return False
         return 2 * _longest(lattice.cartesian(moved)) < slack
 
     @cached_property
