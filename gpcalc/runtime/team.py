@@ -1,11 +1,12 @@
 """The compute threads of one rank. Kernels release the GIL, so Python threads are enough."""
 
+import contextlib
 import itertools
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -75,7 +76,7 @@ class Team:
         self._meter = meter
         self._members = [Member() for _ in range(size)]
         self._helpers = ThreadPoolExecutor(max(size - 1, 1), "gpcalc-team", thread_setup)
-        self._parcels = [Scratch() for _ in range(2 * size)]
+        self._clean_parcels: list[Scratch] = []
 
     def split(self, rows: range, grain: int, longest: int) -> list[range]:
         """Runs of whole grains that shorten towards the end, so that the threads finish together."""
@@ -86,24 +87,44 @@ class Team:
             start = runs[-1].stop
         return runs
 
-    def run(self, work: Callable[[Member, Job], None], jobs: Sequence[Job]) -> None:
-        """Call `work(member, job)` for every job. Jobs start in order, each on the first free thread."""
-        claims = itertools.count()
+    def run(
+        self, work: Callable[[Member, Job], None], jobs: Sequence[Job], abandon: Callable[[], None] = lambda: None
+    ) -> None:
+        """Call `work(member, job)` for every job. Jobs start in order, each on the first free thread.
+
+        After an error or Ctrl-C no further job starts, and `abandon` must release any job that waits for another.
+        """
+        claims, stopped = itertools.count(), False
+        helpers: list[Future] = []
+
+        def stop() -> None:
+            nonlocal stopped
+            stopped = True
+            abandon()
 
         def serve(member: Member) -> None:
             member.start_clock()
-            while (claim := next(claims)) < len(jobs):
+            while not stopped and (claim := next(claims)) < len(jobs):
                 work(member, jobs[claim])
                 self._meter.ticks += 1
 
-        helpers = [self._helpers.submit(serve, member) for member in self._members[1 : len(jobs)]]
+        def assist(member: Member) -> None:
+            try:
+                serve(member)
+            except BaseException:
+                stop()
+                raise
+
         try:
+            for member in self._members[1 : len(jobs)]:
+                helpers.append(self._helpers.submit(assist, member))
             serve(self._members[0])
-        finally:
             for helper in helpers:
-                helper.exception()  # waits: the threads must be done before anyone frees their arrays
-        for helper in helpers:
-            helper.result()
+                helper.result()
+        except BaseException:
+            stop()
+            _outlast(helpers)
+            raise
         for member in self._members:
             for phase, seconds in member.seconds.items():
                 self._meter.seconds[phase] += seconds / self.size
@@ -121,32 +142,44 @@ class Team:
 
         A thread that finishes early leaves its parcel to whoever commits the one before, and goes on.
         """
-        parcels, changed = self._parcels, threading.Condition()
+        # Only a commit clears a parcel, so they are kept for the next call only if this one ends well.
+        parcels = self._clean_parcels or [Scratch() for _ in range(2 * self.size)]
+        self._clean_parcels = []
+        changed = threading.Condition()
         filled: set[int] = set()
         committed, failed = 0, False
 
         def fill(member: Member, position: int) -> None:
-            nonlocal committed, failed
-            try:
+            nonlocal committed
+            with changed:
+                changed.wait_for(lambda: failed or position < committed + len(parcels))
+            if failed:
+                return
+            work(member, jobs[position], parcels[position % len(parcels)])
+            with changed:
+                filled.add(position)
+                due = position == committed
+            while due:
+                commit(parcels[committed % len(parcels)])
                 with changed:
-                    changed.wait_for(lambda: failed or position < committed + len(parcels))
-                if failed:
-                    return
-                work(member, jobs[position], parcels[position % len(parcels)])
-                with changed:
-                    filled.add(position)
-                    due = position == committed
-                while due:
-                    commit(parcels[committed % len(parcels)])
-                    with changed:
-                        committed += 1
-                        due = committed in filled
-                        changed.notify_all()
-                member.lap("kernels")
-            except BaseException:
-                with changed:
-                    failed = True
+                    committed += 1
+                    due = committed in filled
                     changed.notify_all()
-                raise
+            member.lap("kernels")
 
-        self.run(fill, range(len(jobs)))
+        def abandon() -> None:
+            nonlocal failed
+            with changed:
+                failed = True
+                changed.notify_all()
+
+        self.run(fill, range(len(jobs)), abandon)
+        self._clean_parcels = parcels
+
+
+def _outlast(helpers: Sequence[Future]) -> None:
+    """Wait, through further Ctrl-Cs too: the threads must be done before anyone frees their arrays."""
+    for helper in helpers:
+        while not helper.done():
+            with contextlib.suppress(KeyboardInterrupt):
+                helper.exception()
