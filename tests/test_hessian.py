@@ -1,6 +1,9 @@
 """Analytic second derivatives against finite differences of forces."""
 
+import re
 import signal
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,6 +32,19 @@ def test_the_whole_matrix(pooled, workers):
         vectors = np.random.default_rng(0).normal(size=shape)
         products = (vectors.reshape(-1, 54) @ hessian).reshape(shape)
         assert_allclose(calc.get_hessian_product(atoms, vectors), products, rtol=0, atol=1e-10)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_report_counts_a_hessians_memory():
+    atoms = water(3)
+    with GPCalculator(workers=1, device="cpu") as calc:
+        calc.get_forces(atoms)
+        after_a_step = calc.report().ranks[0].peak_memory
+        calc.get_hessian_product(atoms, np.ones((len(atoms), 3)))
+        (rank,) = calc.report().ranks
+        kernels_figure = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{rank.pid}/status").read_text())[1])
+    assert rank.peak_memory == pytest.approx(kernels_figure, rel=0.01) and rank.peak_memory > 1.3 * after_a_step
 
 
 @pytest.mark.parametrize(("dtype", "workers", "tolerance"), [("float64", 3, 1e-4), ("float32", 2, 1e-3)])

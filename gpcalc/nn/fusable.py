@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +20,22 @@ class FusedForm(Protocol):
         """The gradients for the vectors and each input."""
 
 
+class _Made(NamedTuple):
+    """A fused form, and the weights that it was made from."""
+
+    form: FusedForm
+    identities: list[tuple[int, int]]  # address and version
+    values: list[Tensor]  # none for a sealed layer
+
+
 class Fusable(nn.Module):
     """A layer of a graph and some per-atom inputs. The fused form gives first derivatives in the inputs and the
     edge vectors, and nothing else."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._fused: tuple[list, FusedForm] | None = None
+        self._fused: _Made | None = None
+        self.sealed = False  # whether its owner promises never to write to a weight's `.data`
 
     def plain(self, graph: Graph, vectors: Tensor, /, *inputs: Any) -> Tensor:
         raise NotImplementedError
@@ -35,11 +44,17 @@ class Fusable(nn.Module):
         raise NotImplementedError
 
     def fused(self, weights: list[Tensor] | None = None) -> FusedForm:
-        """The fused form, made again if the weights have changed."""
-        state = [(weight.data_ptr(), weight._version) for weight in weights or self.parameters()]
-        if self._fused is None or self._fused[0] != state:
-            self._fused = state, self.fuse()
-        return self._fused[1]
+        """The fused form, made again if the weights have changed.
+
+        A write through `.data` or NumPy leaves no trace but the values, so those are compared unless it is sealed.
+        """
+        tensors = [*(weights or self.parameters()), *([] if self.sealed else self.buffers())]
+        identities = [(tensor.data_ptr(), tensor._version) for tensor in tensors]
+        made = self._fused
+        if made is None or made.identities != identities or not all(map(torch.equal, made.values, tensors)):
+            values = [] if self.sealed else [tensor.detach().clone() for tensor in tensors]
+            made = self._fused = _Made(self.fuse(), identities, values)
+        return made.form
 
     def forward(self, graph: Graph, *inputs: Tensor | None) -> Tensor:
         weights: list[Tensor] = list(self.parameters())

@@ -17,8 +17,17 @@ _PATIENCE = 5.0  # seconds for another host to say how much memory it has
 Sizes = Sequence[float]  # atoms, ghosts and edges
 
 
+def _bytes_per_rank(model_bytes: int) -> int:
+    return _BYTES_PER_IDLE_RANK + _COPIES_WHILE_LOADING * model_bytes
+
+
+def ranks_that_fit(model_bytes: int) -> int:
+    """How many leave half of the available memory for the atoms; at least one."""
+    return max(available_memory() // 2 // _bytes_per_rank(model_bytes), 1)
+
+
 def check_room_for_ranks(ranks: int, model_bytes: int) -> None:
-    needed, available = ranks * (_BYTES_PER_IDLE_RANK + _COPIES_WHILE_LOADING * model_bytes), available_memory()
+    needed, available = ranks * _bytes_per_rank(model_bytes), available_memory()
     if needed > available:
         raise InputError(
             f"{ranks} ranks need at least {_shortfall(needed, available)} Use fewer workers, and more threads."

@@ -54,8 +54,7 @@ class Client:
         except BaseException:
             self.pool.close()
             raise
-        if timed:
-            record(self._report, replies)
+        record(self._report, replies, timed)
         for text in dict.fromkeys(text for reply in replies for text in reply.warnings):
             warn(text)
         for reply in replies:

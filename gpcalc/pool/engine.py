@@ -40,7 +40,7 @@ def _check_elements(numbers: np.ndarray, known: Collection[int], model: str) -> 
 class Engine:
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         self.source, self.settings = source, settings
-        self._launcher, self.report = launcher_for(settings), Report(source.name)
+        self._launcher, self.report = launcher_for(settings, len(source.content)), Report(source.name)
         self.report.take_shape(self._launcher.shape)
         self.lock = threading.RLock()
         self.ready: Ready | None = None  # what the ranks said about the model

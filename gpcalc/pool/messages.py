@@ -76,7 +76,6 @@ class Stepped:
     virial: np.ndarray
     close_pair: tuple[float, int, int] | None  # distance and atoms, if implausibly close
     ghosts: int
-    peak_memory: int
 
 
 @dataclass
@@ -93,6 +92,7 @@ class Reply:
     signature: int
     seconds: dict[str, float]
     bytes_sent: int
+    peak_memory: int
     warnings: list[str]
 
 

@@ -21,7 +21,7 @@ class RankReport:
     ghosts: int = 0
     edges: int = 0
     bytes_exchanged: int = 0  # sent to other ranks
-    peak_memory: int = 0  # resident bytes
+    peak_memory: int = 0  # resident bytes, in any request so far
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys((*PHASES, "other"), 0.0))
 
 
@@ -85,10 +85,13 @@ class Report:
         return facts
 
 
-def record(report: Report, replies: Sequence[Reply]) -> None:
+def record(report: Report, replies: Sequence[Reply], timed: bool) -> None:
+    """Only steps and their rebuilds are `timed`, since the table gives times per step."""
     for rank, reply in zip(report.ranks, replies, strict=True):
-        for phase, seconds in reply.seconds.items():
-            rank.seconds[phase] += seconds
+        rank.peak_memory = max(rank.peak_memory, reply.peak_memory)
+        if timed:
+            for phase, seconds in reply.seconds.items():
+                rank.seconds[phase] += seconds
         if isinstance(step := reply.body, Stepped):
             rank.owned, rank.ghosts, rank.edges = len(step.energies), step.ghosts, int(step.edge_counts.sum())
-            rank.bytes_exchanged, rank.peak_memory = reply.bytes_sent, step.peak_memory
+            rank.bytes_exchanged = reply.bytes_sent

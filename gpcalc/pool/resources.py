@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,10 +46,12 @@ def usable_cores() -> int:
     return max(min(limits), 1)
 
 
-def choose_workers_and_threads(workers: int | None, threads: int | None) -> tuple[int, int]:
+def choose_workers_and_threads(workers: int | None, threads: int | None, fitting: int = sys.maxsize) -> tuple[int, int]:
+    """By default no more workers than are `fitting` in memory. The cores that this frees become threads."""
     cores = usable_cores()
     if workers is None:
-        workers = max(cores // (threads or math.ceil(cores / MOST_DEFAULT_RANKS)), 1)
+        cores_for_each = threads or math.ceil(cores / min(MOST_DEFAULT_RANKS, fitting))
+        workers = min(max(cores // cores_for_each, 1), fitting)
     return workers, threads or max(cores // workers, 1)
 
 

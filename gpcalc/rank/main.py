@@ -92,7 +92,8 @@ def _serve(line: DriverLine, meter: Meter) -> NoReturn:
             line.send(Raised(traceback.format_exc(), isinstance(error, LinkError)))
             continue
         seconds = {**meter.seconds, "other": max(time.perf_counter() - started - sum(meter.seconds.values()), 0)}
-        line.send(Reply(body, meter.collectives, worker.signature, seconds, meter.bytes_sent, raised_warnings))
+        costs = seconds, meter.bytes_sent, worker.peak_memory
+        line.send(Reply(body, meter.collectives, worker.signature, *costs, raised_warnings))
         raised_warnings.clear()
         del request, body  # an idle rank need not hold a checkpoint's bytes
 

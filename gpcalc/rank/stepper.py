@@ -11,7 +11,6 @@ from gpcalc.parallel.training import owned_energies
 from gpcalc.parallel.workspace import dtype_name
 from gpcalc.pool.messages import Curve, Step, Stepped
 from gpcalc.rank.contacts import closest_implausible_pair
-from gpcalc.runtime.meter import peak_memory
 
 _DISPLACEMENT = 1e-5  # Å
 
@@ -30,7 +29,7 @@ class Stepper:
             extra = self._disperse(graph, step)
             owned, per_atom = owned + extra[:, 1:], per_atom + extra[:, 0]
 
-        order, post = self._driver_order, graph.halo.link.post
+        order = self._driver_order
         per_atom = per_atom[order]
         return Stepped(
             energies=per_atom,
@@ -41,7 +40,6 @@ class Stepper:
             virial=owned[:, 3:].sum(axis=0),
             close_pair=closest_implausible_pair(self._shard.subdomain, edges),
             ghosts=graph.halo.plan.ghosts,
-            peak_memory=peak_memory() + (post.bytes_held if post else 0),
         )
 
     def hessian_products(self, model: nn.Module, curve: Curve) -> np.ndarray:

@@ -25,7 +25,7 @@ from gpcalc.rank import device as devices
 from gpcalc.rank.rendezvous import DriverStore
 from gpcalc.rank.stepper import Stepper
 from gpcalc.runtime.mailboxes import Post
-from gpcalc.runtime.meter import Meter
+from gpcalc.runtime.meter import Meter, peak_memory
 
 # What the runtime itself holds, beside the model: positions, lists, forces and edge gradients.
 _BYTES_PER_ATOM = 500
@@ -47,6 +47,11 @@ class Worker:
     @property
     def signature(self) -> int:
         return self._link.signature
+
+    @property
+    def peak_memory(self) -> int:
+        """The process's, with the outboxes that it shares with other ranks."""
+        return peak_memory() + (self._link.post.bytes_held if self._link.post else 0)
 
     def answer(self, request: Start | Rebuild | Step) -> Ready | Rebuilt | Stepped | np.ndarray | Refused:
         if isinstance(request, Start):
@@ -94,8 +99,11 @@ class Worker:
         self._geometry: FusedGeometry | PlainGeometry = PlainGeometry(self._cutoff, dtype, workspace.device)
         if workspace.fused and not runs_triton(workspace.device):
             self._geometry = FusedGeometry(self._cutoff, dtype, workspace)
+        layers = [layer for layer in self._model.modules() if isinstance(layer, Fusable)]
+        for layer in layers:
+            layer.sealed = not start.source.is_module  # no code of the user's can reach a checkpoint's weights
         if workspace.fused:
-            self._compile(start.rank)
+            self._compile(layers, start.rank)
 
     def _bytes(self, fused: bool, per_real: int) -> tuple[int, int, int]:
         held = self._model.footprint(fused) if hasattr(self._model, "footprint") else Footprint(0, 0, 0)
@@ -104,8 +112,7 @@ class Worker:
         per_atom = _BYTES_PER_ATOM + DISPERSION_BYTES * (self._dispersion is not None)
         return per_atom + held.owned * per_real, _BYTES_PER_ATOM + held.ghost * per_real, per_edge
 
-    def _compile(self, rank: int) -> None:
-        layers = [layer for layer in self._model.modules() if isinstance(layer, Fusable)]
+    def _compile(self, layers: list[Fusable], rank: int) -> None:
         for index in range(len(layers)):  # starting at different layers, ranks fill a cold cache for each other
             layers[(index + rank) % len(layers)].fused()
             self._meter.ticks += 1

@@ -159,10 +159,20 @@ def test_a_fused_product_basis_against_plain(instruction_set, table_budget, dtyp
     assert_fused_equals_plain(lambda: product_block(19, table_budget), dtype)
 
 
-def test_changed_weights_are_noticed():
+@pytest.mark.parametrize(
+    "double",
+    [
+        lambda weight: weight.mul_(2),
+        lambda weight: weight.data.copy_(2 * weight),
+        lambda weight: np.multiply(weight.numpy(), 2, out=weight.numpy()),
+    ],
+    ids=["in place", "through data", "through NumPy"],
+)
+def test_changed_weights_are_noticed(double):
     block = random_block(37, 1, 19)
     before = run(block, torch.float64, fused=True)[0]
-    block.radial.perceptron.matrices[1].mul_(2)
+    assert block.fused() is block.fused()
+    double(block.radial.perceptron.matrices[1])
     after = run(block, torch.float64, fused=True)[0]
     assert not torch.allclose(before, after)
     torch.testing.assert_close(after, run(block, torch.float64, fused=False)[0], rtol=1e-6, atol=1e-6)

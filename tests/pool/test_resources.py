@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from gpcalc.pool import resources
+from gpcalc import GPCalculator
+from gpcalc.pool import budget, resources
 
 GIB = 2**30
 
@@ -62,3 +63,19 @@ def test_memory_under_a_cgroup_limit(host, membership, folder, limit, used):
     host({"membership": membership, "job/step/memory.max": "max"})
     host({f"{folder}/memory.{name}": text for name, text in files.items()})
     assert resources.available_memory() == GIB * 3 // 8
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "arguments", "expected"),
+    [
+        (64, {}, (16, 8)),
+        (2, {}, (4, 32)),
+        (0.4, {}, (1, 128)),
+        (2, {"threads": 2}, (4, 2)),
+        (2, {"workers": 8}, (8, 16)),
+    ],
+)
+def test_memory_caps_the_default_number_of_workers(host, monkeypatch, gibibytes, arguments, expected):
+    monkeypatch.setattr(budget, "available_memory", lambda: int(gibibytes * GIB))
+    report = GPCalculator(device="cpu", **arguments).report()
+    assert (len(report.ranks), report.threads) == expected

@@ -6,11 +6,11 @@ from gpcalc.pool.launchers.local import LocalLauncher
 from gpcalc.pool.settings import Settings
 
 
-def launcher_for(settings: Settings) -> Launcher:
+def launcher_for(settings: Settings, model_bytes: int) -> Launcher:
     if settings.launcher == "ray":
         from gpcalc.pool.launchers.on_ray import RayLauncher
 
         return RayLauncher(settings)
     if settings.launcher == "attach":
         return AttachLauncher(settings)
-    return LocalLauncher(settings)
+    return LocalLauncher(settings, model_bytes)

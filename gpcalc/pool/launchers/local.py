@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from gpcalc.errors import InputError, WorkerError, warn
-from gpcalc.pool.budget import check_room_for_ranks
+from gpcalc.pool.budget import check_room_for_ranks, ranks_that_fit
 from gpcalc.pool.gpus import visible_gpus
 from gpcalc.pool.launchers.base import Launcher, Rank, Shape, Vitals
 from gpcalc.pool.launchers.environment import rank_environment
@@ -43,7 +43,7 @@ class LocalRank(Rank):
         self._process.reap()
 
 
-def _shape(settings: Settings) -> Shape:
+def _shape(settings: Settings, model_bytes: int) -> Shape:
     names = (settings.device,) if isinstance(settings.device, str) else settings.device
     count, absence = (0, "") if set(names) == {"cpu"} else visible_gpus()
     if names in (("auto",), ("cuda",)) and count:
@@ -54,15 +54,15 @@ def _shape(settings: Settings) -> Shape:
         if name != "cpu" and int(name.partition(":")[2] or 0) >= count:
             raise InputError(f"device={name!r} is absent: {absence or f'the last visible GPU is cuda:{count - 1}'}")
     wanted = settings.workers or (None if names == ("cpu",) else len(names))
-    workers, threads = choose_workers_and_threads(wanted, settings.threads)
+    workers, threads = choose_workers_and_threads(wanted, settings.threads, ranks_that_fit(model_bytes))
     return Shape(tuple(itertools.islice(itertools.cycle(names), workers)), threads)
 
 
 class LocalLauncher(Launcher):
     shape: Shape
 
-    def __init__(self, settings: Settings) -> None:
-        self.shape, self._warned = _shape(settings), False
+    def __init__(self, settings: Settings, model_bytes: int) -> None:
+        self.shape, self._warned = _shape(settings, model_bytes), False
 
     def launch(self, ranks: list[Rank], cleanup: ExitStack, model_bytes: int) -> Sequence[Mailbox]:
         size, threads = len(self.shape.devices), self.shape.threads
