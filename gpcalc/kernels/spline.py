@@ -1,7 +1,7 @@
 """Tabulate a function of distance as a B-spline, with knots placed by measured error.
 
 A B-spline stores one row per knot where a piecewise polynomial stores `order` rows, which keeps a
-layer's table in the L2 cache. Kernels evaluate the exact derivative of the spline.
+layer's table in the L2 cache.
 """
 
 import itertools
@@ -18,6 +18,10 @@ from gpcalc.errors import ModelError
 _MAX_INTERVALS = 2000
 
 
+class TooRough(ModelError):
+    """No spline of the chosen order and a bearable size meets the tolerance."""
+
+
 @dataclass(frozen=True)
 class Spline:
     """f(r) = Σ_k basis_k(r) · controls[first_rows[i] + k] for r in interval i."""
@@ -26,11 +30,17 @@ class Spline:
     first_rows: np.ndarray  # [intervals]
     basis: np.ndarray  # [intervals, power of (r - edges[i]), k]
     controls: np.ndarray  # [rows, outputs]
+    correction: np.ndarray | float = 0.0  # of `wide_slope_basis`
 
     @property
     def slope_basis(self) -> np.ndarray:
         powers = np.arange(self.basis.shape[1])[:, None]
         return np.roll(self.basis * powers, -1, axis=1)
+
+    @property
+    def wide_slope_basis(self) -> np.ndarray:
+        """What kernels use: `slope_basis` with a first column for the row before, and corrected."""
+        return np.pad(self.slope_basis, [(0, 0), (0, 0), (1, 0)]) + self.correction
 
     def design(self, radii: np.ndarray, slope: bool = False) -> csr_array:
         """The matrix that takes controls to values, or slopes, at `radii`."""
@@ -62,17 +72,21 @@ def _empty_spline(edges: np.ndarray, kinks: Sequence[float], order: int) -> Spli
     return Spline(edges, last - order + 1, basis, np.empty((0, 0)))
 
 
-def _samples(edges: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+def samples(edges: np.ndarray, fractions: np.ndarray) -> np.ndarray:
     return (edges[:-1, None] + np.diff(edges)[:, None] * fractions).ravel()
 
 
 def tabulate(
-    function: Callable[[np.ndarray], np.ndarray], cutoff: float, kinks: Sequence[float], order: int, tolerance: float
+    function: Callable[[np.ndarray], np.ndarray],
+    cutoff: float,
+    kinks: Sequence[float],
+    order: int,
+    tolerance: float | Callable[[np.ndarray], np.ndarray],
 ) -> Spline:
     """Fit `function` ([n] → [n, outputs], zero at the cutoff) on (0, cutoff].
 
     `tolerance` bounds the slope's error per Å, as a root mean square over the outputs, relative to
-    the function's size. `kinks` are radii where the second derivative jumps.
+    the function's size. It may depend on the distance. `kinks` are radii where the second derivative jumps.
     """
     edges = np.union1d(np.linspace(0, cutoff, 26), kinks)
     edges = edges[np.isin(edges, kinks) | (abs(edges[:, None] - [*kinks, -1]).min(axis=1) > cutoff / 100)]
@@ -81,7 +95,7 @@ def tabulate(
 
     while len(edges) <= _MAX_INTERVALS:
         spline = _empty_spline(edges, kinks, order)
-        radii = _samples(edges, fit_at)
+        radii = samples(edges, fit_at)
         values = function(radii)
         if not np.isfinite(values).all():
             raise ModelError("the model's radial functions are not finite: its weights are damaged")
@@ -91,14 +105,15 @@ def tabulate(
         typical = sizes[edges[1:] > cutoff / 3].max() + 1e-30
         # The residual is small, so its differences can take a wide step. A narrow one would amplify rounding, which
         # differs between CPUs and thread counts, and move the knots.
-        before, after = (_samples(edges, check_at + shift) for shift in (-step, step))
+        before, after = (samples(edges, check_at + shift) for shift in (-step, step))
         rise = (spline.design(after) - spline.design(before)) @ controls - (function(after) - function(before))
         errors = (_norms(rise) / (after - before)).reshape(len(sizes), -1).max(axis=1)
-        excess = errors / (tolerance * np.maximum(sizes, typical))
+        allowed = tolerance(edges[1:]) if callable(tolerance) else tolerance
+        excess = errors / (allowed * np.maximum(sizes, typical))
         if excess.max() <= 1:
             return Spline(edges, spline.first_rows, spline.basis, controls)
         edges = _refine(edges, kinks, np.clip((excess / 0.6) ** (1 / (order - 1)), 0.9, 4))
-    raise ModelError('the model\'s radial functions are too rough to tabulate; use kernels="plain"')
+    raise TooRough('the model\'s radial functions are too rough to tabulate; use kernels="plain"')
 
 
 def _least_squares(design: csr_array, values: np.ndarray, order: int) -> np.ndarray:

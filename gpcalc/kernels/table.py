@@ -6,7 +6,8 @@ import numpy as np
 
 from gpcalc.kernels.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.spline import Spline
-from gpcalc.runtime.team import aligned, aligned_zeros
+from gpcalc.runtime.arena import zeros_on_huge_pages
+from gpcalc.runtime.team import aligned
 
 ATOMIC_NUMBERS = 119
 
@@ -23,6 +24,16 @@ def row_width(spec: ConvolutionSpec, source: int, lanes: int) -> int:
     return len(paths_from(spec, source)) * _padded(spec.inputs[source].channels, lanes)
 
 
+def polynomial_width(order: int) -> int:
+    """For each power, an interval has the weights of `order` rows in the value, and of one more in the slope."""
+    return 2 * order + 1
+
+
+def slope_column(order: int, k: int) -> int:
+    """Where the weight in the slope of the interval's k-th row is among those. k may be -1."""
+    return order + 1 + k
+
+
 def control_column(spec: ConvolutionSpec, path: Path, k: int, lanes: int) -> int:
     """Where the path's controls start, k rows after the start of a row of its input block."""
     siblings = paths_from(spec, path.source)
@@ -32,7 +43,8 @@ def control_column(spec: ConvolutionSpec, path: Path, k: int, lanes: int) -> int
 class PackedTable:
     """Controls lie as [input block][row][path][channel], so an edge reads contiguous memory.
 
-    The splines' rows and intervals are numbered on from one spline to the next.
+    The splines' rows and intervals are numbered on from one spline to the next. Row 0 is blank, since a slope may
+    read the row before a spline's first.
     """
 
     def __init__(
@@ -45,10 +57,10 @@ class PackedTable:
         lanes: int,
     ) -> None:
         self.order = splines[0].basis.shape[1]
-        row_starts = np.cumsum([0, *(len(spline.controls) for spline in splines)])
+        row_starts = np.cumsum([1, *(len(spline.controls) for spline in splines)])
         matrices = [_packed_columns(spec, source, expansion, lanes) for source in range(len(spec.inputs))]
         sizes = [row_starts[-1] * matrix.shape[1] for matrix in matrices]
-        controls = aligned_zeros(sum(sizes), dtype)
+        controls = zeros_on_huge_pages(sum(sizes), dtype)
         for block, matrix in zip(np.split(controls, np.cumsum(sizes)[:-1]), matrices, strict=True):
             for spline, start in zip(splines, row_starts.tolist(), strict=False):
                 values = (spline.controls @ matrix).ravel()
@@ -65,7 +77,7 @@ class PackedTable:
             scales.append([1 / spacing, len(cells) - 1])
             edges.append(np.append(spline.edges[:-1], np.inf))
             polynomials.append(
-                np.pad(np.concatenate([spline.basis, spline.slope_basis], axis=2), [(0, 1), (0, 0), (0, 0)])
+                np.pad(np.concatenate([spline.basis, spline.wide_slope_basis], axis=2), [(0, 1), (0, 0), (0, 0)])
             )
             first_rows.append(np.append(spline.first_rows + start, 0))
         reals = [np.concatenate(parts) for parts in (polynomials, edges, scales)]

@@ -1,8 +1,9 @@
 """A radial network as splines: one, or where it depends on the elements, one for each length scale present."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +11,23 @@ import torch
 
 from gpcalc.kernels.convolution import ConvolutionSpec
 from gpcalc.kernels.cpu.target import host_target
-from gpcalc.kernels.spline import Spline, tabulate
+from gpcalc.kernels.slopes import uses_earlier_row, with_corrected_slopes
+from gpcalc.kernels.spline import Spline, TooRough, tabulate
 from gpcalc.kernels.table import ATOMIC_NUMBERS, PackedTable
 from gpcalc.nn.radial import RadialNetwork
 from gpcalc.parallel.workspace import dtype_name
 
 _ORDERS = {"float32": (4, 6, 8), "float64": (6, 8, 10)}  # a higher one needs fewer rows, and more time per edge
-_TOLERANCES = {"float32": 3e-5, "float64": 1e-7}  # the slope's relative error per Å
+_TOLERANCES = {"float32": 3e-5, "float64": 1e-7}  # the relative error per Å of the slope, before its correction
+_TYPICAL_BOND, _MOST_LENIENT = 2.2, 2.0  # Å at which float32's tolerance holds, and its largest factor closer in
+_MOST_TABLES = 64  # element sets whose tables are kept
+_MOST_SPLINES = 300  # kept, at about 0.2 MB each; the scales of 89 elements are fewer
 _SAMPLES = 3  # scales from which the size of all tables is foretold
 
 
 class TableLimits(NamedTuple):
     budget: float = math.inf  # bytes; the lowest order is used whose tables are expected to fit
-    strictness: float = 1.0  # divides the tolerance
+    strictness: float = 1.0  # divides the tolerance in float64; in float32, rounding outweighs the tables' error
 
 
 class RadialTables:
@@ -35,16 +40,15 @@ class RadialTables:
         # Weights are far more than hidden values. In an orthonormal basis of their span, errors have the same size.
         left, sizes, right = torch.linalg.svd(self._exact.perceptron.matrices[-1], full_matrices=False)
         self._reduction, self._expansion = left * sizes, right.numpy()
-        self._splines: dict[tuple[int, float], Spline] = {}
-        self._table: tuple[list[int], PackedTable] | None = None
+        # The most recently used come last.
+        self._splines: dict[tuple[int, float], Spline | TooRough] = {}
+        self._tables: dict[tuple[int, ...], PackedTable] = {}
 
     def table(self, elements: Collection[int]) -> PackedTable:
         """It depends on `elements` alone, never on those seen earlier, so every rank and every restart agree."""
-        wanted = sorted(elements) if self._exact.transform else []
-        if self._table is None or self._table[0] != wanted:
-            self._table = None  # there may be no room for two
-            self._table = wanted, self._build(torch.tensor(wanted, dtype=torch.int64))
-        return self._table[1]
+        wanted = tuple(sorted(elements)) if self._exact.transform else ()
+        self._tables[wanted] = self._tables.pop(wanted, None) or self._build(torch.tensor(wanted, dtype=torch.int64))
+        return self._tables[wanted]
 
     def _build(self, numbers: torch.Tensor) -> PackedTable:
         scales, choices = [1.0], np.zeros((ATOMIC_NUMBERS, ATOMIC_NUMBERS), np.int32)
@@ -55,19 +59,53 @@ class RadialTables:
             scales = by_pair.ravel()[firsts].tolist()
             choices[np.ix_(numbers.numpy(), numbers.numpy())] = inverse.reshape(by_pair.shape)
 
+        splines = self._fit(scales)
+        self._make_room(self._packed_bytes(splines))
+        return PackedTable(self._spec, splines, self._expansion, choices, self.dtype, self.lanes)
+
+    def _packed_bytes(self, splines: Sequence[Spline]) -> int:
+        return sum(len(spline.controls) for spline in splines) * self._expansion.shape[1] * self._itemsize
+
+    def _fit(self, scales: list[float]) -> list[Spline]:
+        """Of the lowest order that follows the function, in tables that are expected to fit the budget."""
         samples = [scales[(2 * n + 1) * len(scales) // (2 * _SAMPLES)] for n in range(_SAMPLES)]
-        for order in _ORDERS[self.dtype]:
-            rows = len(scales) * np.mean([len(self._spline(order, scale).controls) for scale in samples])
-            if len(scales) == 1 or rows * self._expansion.shape[1] * self._itemsize <= self._limits.budget:
-                break
-        self._splines = {(order, scale): self._spline(order, scale) for scale in scales}
-        return PackedTable(self._spec, list(self._splines.values()), self._expansion, choices, self.dtype, self.lanes)
+        *lower_orders, highest = _ORDERS[self.dtype]
+        for order in lower_orders:
+            with contextlib.suppress(TooRough):
+                expected = self._packed_bytes([self._spline(order, scale) for scale in samples]) / _SAMPLES
+                if len(scales) == 1 or len(scales) * expected <= self._limits.budget:
+                    return [self._spline(order, scale) for scale in scales]
+        return [self._spline(highest, scale) for scale in scales]
+
+    def _make_room(self, needed: int) -> None:
+        """Earlier element sets keep their tables as long as all fit the budget together."""
+        while self._tables and (
+            len(self._tables) >= _MOST_TABLES
+            or needed + sum(table.nbytes for table in self._tables.values()) > self._limits.budget
+        ):
+            del self._tables[next(iter(self._tables))]
+        while len(self._splines) > _MOST_SPLINES:
+            del self._splines[next(iter(self._splines))]
 
     def _spline(self, order: int, scale: float) -> Spline:
+        found = self._splines[order, scale] = self._splines.pop((order, scale), None) or self._tabulate(order, scale)
+        if isinstance(found, TooRough):
+            raise TooRough(*found.args)
+        return found
+
+    def _tabulate(self, order: int, scale: float) -> Spline | TooRough:
         def reduced(distances: np.ndarray) -> np.ndarray:
             return (self._exact.hidden(torch.from_numpy(distances), scale) @ self._reduction).numpy()
 
-        if (order, scale) not in self._splines:
-            envelope, tolerance = self._exact.envelope, _TOLERANCES[self.dtype] / self._limits.strictness
-            self._splines[order, scale] = tabulate(reduced, envelope.cutoff, envelope.kinks, order, tolerance)
-        return self._splines[order, scale]
+        def tolerance(distances: np.ndarray) -> np.ndarray:
+            if self.dtype == "float64":
+                return np.full_like(distances, _TOLERANCES["float64"] / self._limits.strictness)
+            # An atom's neighbours at a distance grow with its square, and in a crystal their errors add up.
+            return _TOLERANCES["float32"] * np.minimum((_TYPICAL_BOND / distances) ** 2, _MOST_LENIENT)
+
+        envelope = self._exact.envelope
+        try:
+            spline = tabulate(reduced, envelope.cutoff, envelope.kinks, order, tolerance)
+        except TooRough as failure:  # it took the longest of all, so it is remembered too
+            return failure.with_traceback(None)
+        return with_corrected_slopes(spline, reduced) if uses_earlier_row(self.dtype) else spline

@@ -12,7 +12,9 @@ import weakref
 import numpy as np
 from numpy.typing import DTypeLike
 
-_PAGE = 4096
+from gpcalc.runtime.team import aligned_zeros
+
+_PAGE, _HUGE_PAGE = 4096, 2**21
 
 
 def _map(size: int) -> np.ndarray:
@@ -21,6 +23,16 @@ def _map(size: int) -> np.ndarray:
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
+
+
+def zeros_on_huge_pages(count: int, dtype: DTypeLike) -> np.ndarray:
+    """For a table that kernels read at random. On small pages it falls unevenly on the L2 cache, and misses the TLB."""
+    size = count * np.dtype(dtype).itemsize
+    if size < _HUGE_PAGE // 8:
+        return aligned_zeros(count, dtype)
+    pages = _map(size + 2 * _HUGE_PAGE)
+    start = -pages.ctypes.data % _HUGE_PAGE
+    return pages[start : start + size].view(dtype)
 
 
 class Arena:

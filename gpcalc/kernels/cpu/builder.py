@@ -194,7 +194,7 @@ class Function:
 
     def __init__(self, real: str, vector_bytes: int) -> None:
         self.real, self.real_bytes = real, _BITS[real] // 8
-        self.lanes = vector_bytes // self.real_bytes
+        self.dtype, self.lanes = f"float{_BITS[real]}", vector_bytes // self.real_bytes
         self._names = (f"v{number}" for number in itertools.count())
         self._arguments: list[str] = []
         self._declarations: dict[str, None] = {}

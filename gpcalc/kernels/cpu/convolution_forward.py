@@ -19,6 +19,7 @@ from gpcalc.kernels.irreps import width
 from gpcalc.kernels.table import paths_from
 
 _WEIGHTS_PER_PASS = 400  # their table then fits an L2 cache of 512 kB
+_WEIGHTS_PER_PASS_WITH_AVX512 = 1100  # nearly all such CPUs have 1 MB or more
 
 
 def _register_groups(paths: list[Path], registers: int) -> list[list[Path]]:
@@ -37,10 +38,11 @@ def _register_groups(paths: list[Path], registers: int) -> list[list[Path]]:
 def generate_forward(code: Function, target: Target, spec: ConvolutionSpec, order: int) -> None:
     """(*edges, messages)"""
     formulas = {path: spec.forward(path) for path in spec.paths}
-    edges = ReceiverEdges(code, spec, order)
+    edges = ReceiverEdges(code, spec, order, with_slopes=False)
     messages = code.pointer_argument()
 
-    for sources in input_passes(spec, _WEIGHTS_PER_PASS):
+    most_weights = _WEIGHTS_PER_PASS_WITH_AVX512 if target.name == "avx512" else _WEIGHTS_PER_PASS
+    for sources in input_passes(spec, most_weights):
         geometry = invariants(chain(*(formulas[path] for path in spec.paths if path.source in sources)), {"harmonic"})
         with code.loop(0, edges.count) as receiver:
             edges.prepare(receiver, sources, geometry)
@@ -90,6 +92,8 @@ def _sum_messages(
     keep = cache if roomy else lambda load: load
     with code.loop(0, edges.degree) as edge:
         geometry, sender = edges.geometry(edge), edges.sender(edge) + vectors[0]
+        for column in edges.spec.feature_columns(source):  # the channels that come next
+            (sender + (column + len(vectors) * lanes)).prefetch(len(vectors) * lanes)
         window, basis = edges.window(edge, source) + vectors[0], keep(partial(edges.basis, edge))
         features = [
             {node: keep(load) for node, load in edges.feature_loads(sender + way * lanes, source, lanes).items()}

@@ -18,9 +18,10 @@ from gpcalc.kernels.cpu.receiver import L1_BUDGET, ReceiverEdges, input_passes
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import ZERO, symbol
 from gpcalc.kernels.irreps import width
+from gpcalc.kernels.slopes import slope_rows
 from gpcalc.kernels.table import control_column, paths_from
 
-_WEIGHTS_PER_PASS = 1100  # more than in the forward pass, since a pass costs more to begin here
+_WEIGHTS_PER_PASS = 1100  # on any CPU, since a pass costs more to begin than in the forward kernel
 
 
 def generate_reverse(code: Function, target: Target, spec: ConvolutionSpec, order: int, to_features: bool) -> None:
@@ -101,7 +102,7 @@ class _Reverse:
         self.formulas = {path: spec.reverse(path) for path in spec.paths}
         self.coupled = {path: coupled_adjoints(parts) for path, parts in self.formulas.items()}
         self.jacobian = jacobian(spec.max_degree)
-        self.edges = ReceiverEdges(code, spec, order)
+        self.edges = ReceiverEdges(code, spec, order, with_slopes=True)
         self.adjoints, self.by_vector, self.by_feature = (code.pointer_argument() for _ in range(3))
         self.targets = code.pointer_argument("i32")
 
@@ -151,17 +152,14 @@ class _Reverse:
     def _weigh(self, edge: Value, paths: list[Path], sweep: _Sweep) -> None:
         """Put the radial weights and their slopes into the sweep's records."""
         code, edges, order = self.code, self.edges, self.edges.order
-        values, slopes = ([edges.basis(edge, start + k) for k in range(1, order)] for start in (0, order))
+        values = [edges.basis(edge, k) for k in range(order)]
+        slopes = {k: edges.slope_basis(edge, k) for k in slope_rows(order, code.dtype)}
         window = edges.window(edge, sweep.source)
         with sweep.each() as (channel, record):
             for path in paths:
-                # The basis sums to one, and its slopes to zero. Differences also keep the slope's digits.
-                weight = edges.table.control(window + channel, path, 0)
-                steps = [edges.table.control(window + channel, path, k) - weight for k in range(1, order)]
-                for step, factor in zip(steps, values, strict=True):
-                    weight = code.fma(step, factor, weight)
-                sweep.store(record, path, "weight", weight)
-                sweep.store(record, path, "slope", code.dot(steps, slopes))
+                controls = {k: edges.table.control(window + channel, path, k) for k in slopes}
+                sweep.store(record, path, "weight", code.dot([controls[k] for k in range(order)], values))
+                sweep.store(record, path, "slope", code.dot(list(controls.values()), list(slopes.values())))
 
     def _gradient_row(self, edge: Value) -> Pointer:
         return self.by_feature + self.targets.load(self.edges.first + edge).to("i64") * width(self.spec.inputs)

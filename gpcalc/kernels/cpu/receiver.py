@@ -13,6 +13,7 @@ from gpcalc.kernels.cpu.printer import Printer
 from gpcalc.kernels.cpu.table import TableReader
 from gpcalc.kernels.expression import Expr, symbol
 from gpcalc.kernels.irreps import width
+from gpcalc.kernels.table import polynomial_width, slope_column
 
 L1_BUDGET = 24_000  # bytes of a receiver's coupled adjoints that one sweep over its edges may read
 
@@ -20,7 +21,7 @@ L1_BUDGET = 24_000  # bytes of a receiver's coupled adjoints that one sweep over
 def scratch_values(spec: ConvolutionSpec, order: int, lanes: int) -> tuple[int, int]:
     """An upper bound on the scratch, in reals, that either kernel needs: a fixed part, and one per neighbour."""
     entries = sum(spec.inputs[p.source].irrep.size * max(p.output.size, 2 * p.degree + 1) for p in spec.paths)
-    per_edge = 3 + entries + (4 + lanes) * (spec.max_degree + 1) ** 2 + 2 * (order + 3 + len(spec.inputs))
+    per_edge = 3 + entries + (4 + lanes) * (spec.max_degree + 1) ** 2 + 2 * (order + 4 + len(spec.inputs))
     return lanes * (per_edge + entries + 2 * len(spec.paths)) + L1_BUDGET, per_edge
 
 
@@ -28,8 +29,10 @@ class ReceiverEdges:
     """The prologue that both kernels share, and the arguments that they begin with: (receivers, edge starts,
     their atomic numbers, senders, atomic numbers by sender, vectors, features, scratch, *table)."""
 
-    def __init__(self, code: Function, spec: ConvolutionSpec, order: int) -> None:
+    def __init__(self, code: Function, spec: ConvolutionSpec, order: int, with_slopes: bool) -> None:
         self.code, self.spec, self.order = code, spec, order
+        self._weights = polynomial_width(order) if with_slopes else order
+        self._first_address = self._weights + self._weights % 2  # addresses are aligned to eight bytes
         self.count = code.integer_argument()
         self._starts, self._receiver_numbers = code.pointer_argument("i64"), code.pointer_argument("i64")
         self._senders, self._sender_numbers = code.pointer_argument("i32"), code.pointer_argument("i64")
@@ -42,7 +45,7 @@ class ReceiverEdges:
         code, lanes = self.code, self.code.lanes
         self._slots = {node: slot for slot, node in enumerate(dict.fromkeys(VECTOR + geometry))}
         self._places = ["geometry", "sender", *sources]
-        self._stride = 2 * self.order + len(self._places) * 8 // code.real_bytes
+        self._stride = self._first_address + len(self._places) * 8 // code.real_bytes
         self.first = self._starts.load(receiver)
         self.degree = self._starts.load(receiver + 1) - self.first
         padded = (self.degree + (lanes - 1)) & -lanes
@@ -56,7 +59,9 @@ class ReceiverEdges:
                 column.store(axis * lanes, component)
             sender = self._senders.load(self.first + edge).to("i64")
             distance = code.call("sqrt", code.dot(vector, vector))
-            row, weights = self.table.locate(distance, receiver_number, self._sender_numbers.load(sender))
+            row, weights = self.table.locate(
+                distance, receiver_number, self._sender_numbers.load(sender), self._weights
+            )
             self._record(edge).store(0, weights)
             windows = (self.table.window(source, row.to("i64")) for source in sources)
             for slot, place in enumerate([column, self._features + sender * width(self.spec.inputs), *windows]):
@@ -77,7 +82,7 @@ class ReceiverEdges:
         return self._records + edge * self._stride
 
     def _addresses(self, edge: Value) -> Pointer:
-        return Pointer(self.code, (self._record(edge) + 2 * self.order).name, "i64")
+        return Pointer(self.code, (self._record(edge) + self._first_address).name, "i64")
 
     def _place(self, edge: Value, name: object) -> Pointer:
         return self.code.pointer_at(self._addresses(edge).load(self._places.index(name)))
@@ -90,8 +95,11 @@ class ReceiverEdges:
         return {node: partial(self._spread, column, slot * self.code.lanes) for node, slot in self._slots.items()}
 
     def basis(self, edge: Value, k: int) -> Value:
-        """The weight of the spline's k-th row in the value. Those in the slope follow."""
+        """The weight of the spline's k-th row in the value."""
         return self._spread(self._record(edge), k)
+
+    def slope_basis(self, edge: Value, k: int) -> Value:
+        return self._spread(self._record(edge), slope_column(self.order, k))
 
     def window(self, edge: Value, source: int) -> Pointer:
         """The first of the table's rows that the edge needs, for an input block."""

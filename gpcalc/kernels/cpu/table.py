@@ -2,7 +2,7 @@
 
 from gpcalc.kernels.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value
-from gpcalc.kernels.table import ATOMIC_NUMBERS, control_column, row_width
+from gpcalc.kernels.table import ATOMIC_NUMBERS, control_column, polynomial_width, row_width
 
 
 class TableReader:
@@ -16,18 +16,18 @@ class TableReader:
             code.pointer_argument("i32") for _ in range(4)
         )
 
-    def locate(self, distance: Value, receiver_number: Value, sender_number: Value) -> tuple[Value, Value]:
-        """The first row that matters at `distance`, and the rows' weights: `order` for values, then for slopes."""
-        code, order = self._code, self._order
+    def locate(self, distance: Value, receiver_number: Value, sender_number: Value, count: int) -> tuple[Value, Value]:
+        """The first row that matters at `distance`, and the first `count` of the rows' weights."""
+        code, order, stride = self._code, self._order, polynomial_width(self._order)
         spline = self._choices.load(receiver_number * ATOMIC_NUMBERS + sender_number)
         cell = (distance * self._scales.load(spline * 2)).at_most(self._scales.load(spline * 2 + 1)).to("i32")
         interval = self._grids.load(self._grid_starts.load(spline) + cell).to("i64")
         interval += (distance > self._edges.load(interval + 1)).to("i64")
         offset = distance - self._edges.load(interval)
-        polynomial = self._polynomials + interval * (2 * order * order)
-        weights = polynomial.load((order - 1) * 2 * order, 2 * order)
+        polynomial = self._polynomials + interval * (order * stride)
+        weights = polynomial.load((order - 1) * stride, count)
         for power in reversed(range(order - 1)):
-            weights = code.fma(weights, offset, polynomial.load(power * 2 * order, 2 * order))
+            weights = code.fma(weights, offset, polynomial.load(power * stride, count))
         return self._first_rows.load(interval), weights
 
     def window(self, source: int, row: Value) -> Pointer:

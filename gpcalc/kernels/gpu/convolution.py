@@ -20,7 +20,8 @@ from gpcalc.kernels.convolution import (
 from gpcalc.kernels.expression import ZERO, Expr, symbol
 from gpcalc.kernels.gpu.source import WARP, Module, Printer, Source
 from gpcalc.kernels.irreps import width
-from gpcalc.kernels.table import ATOMIC_NUMBERS, control_column, row_width
+from gpcalc.kernels.slopes import slope_rows
+from gpcalc.kernels.table import ATOMIC_NUMBERS, control_column, polynomial_width, row_width, slope_column
 
 _HELD_REGISTERS = 64  # for what a kernel keeps from edge to edge; the loop's own values take about as many again
 
@@ -33,7 +34,7 @@ class Record:
         keys: list[tuple] = [("row",), *(("basis", k) for k in range(order))]
         keys += [("harmonic", index) for index in range(1, count)]
         if reverse:
-            keys += [("slope", k) for k in range(order)]
+            keys += [("slope", k) for k in range(-1, order) if k]
             keys += [("jacobian", index, axis) for index in range(count) for axis in range(3)]
         self.slots = {key: slot for slot, key in enumerate(keys)}
 
@@ -54,6 +55,7 @@ def generate_records(module: Module, max_degree: int, order: int, reverse: bool)
     """(edge starts, senders, records, receivers' numbers, numbers by sender, vectors, *the table's lookup)"""
     code = module.kernel()
     most, slots = _begin(code, WARP), Record(max_degree, order, reverse).slots
+    stride = polynomial_width(order)
     code.pointers("receiver_numbers", "sender_numbers", to="i64")
     code.pointers("vectors", "polynomials", "knots", "scales")
     code.pointers("grids", "first_rows", "grid_starts", "choices", to="i32")
@@ -70,17 +72,17 @@ def generate_records(module: Module, max_degree: int, order: int, reverse: bool)
         below = code.load(f"grids + tl.load(grid_starts + {spline}) + {cell}.to(tl.int32)")
         interval = code.let(f"{below} + ({distance} > tl.load(knots + {below} + 1)).to(tl.int32)")
         offset = code.let(f"{distance} - tl.load(knots + {interval})")
-        polynomial = code.let(f"polynomials + {interval} * {2 * order * order}")
+        polynomial = code.let(f"polynomials + {interval} * {order * stride}")
         record = code.let(f"records + ({edge} - origin) * {len(slots)}")
         printer = Printer(code, dict(zip(VECTOR, vector, strict=True)))
         for (kind, *indices), slot in slots.items():
             if kind == "row":
                 value = code.let(f"tl.load(first_rows + {interval}).to({code.real})")
             elif kind in ("basis", "slope"):
-                column = indices[0] + order * (kind == "slope")
-                value = code.load(f"{polynomial} + {(order - 1) * 2 * order + column}")
+                column = indices[0] if kind == "basis" else slope_column(order, indices[0])
+                value = code.load(f"{polynomial} + {(order - 1) * stride + column}")
                 for power in reversed(range(order - 1)):
-                    value = code.let(f"{value} * {offset} + tl.load({polynomial} + {power * 2 * order + column})")
+                    value = code.let(f"{value} * {offset} + tl.load({polynomial} + {power * stride + column})")
             elif kind == "harmonic":
                 value = printer(harmonics(max_degree)[indices[0]])
             else:
@@ -115,15 +117,17 @@ class _Edge:
     def radial(self, path: Path, order: int, with_slope: bool) -> tuple[str, str]:
         """The basis sums to one, and its slopes to zero. Differences also keep the slope's digits."""
         code = self._code
-        weight, *others = (
-            code.load(f"{self._window} + {control_column(self._spec, path, k, WARP)}") for k in range(order)
-        )
-        steps = {k: code.let(f"{control} - {weight}") for k, control in enumerate(others, 1)}
 
-        def combined(kind: str) -> str:
-            return " + ".join(f"{step} * {self.recorded(kind, k)}" for k, step in steps.items())
+        def control(k: int) -> str:
+            return code.load(f"{self._window} + {control_column(self._spec, path, k, WARP)}")
 
-        return code.let(f"{weight} + {combined('basis')}"), code.let(combined("slope")) if with_slope else ""
+        first = control(0)
+        step = cache(lambda k: code.let(f"{control(k)} - {first}"))
+        weight = code.let(" + ".join([first, *(f"{step(k)} * {self.recorded('basis', k)}" for k in range(1, order))]))
+        if not with_slope:
+            return weight, ""
+        others = [k for k in slope_rows(order, code.dtype) if k]
+        return weight, code.let(" + ".join(f"{step(k)} * {self.recorded('slope', k)}" for k in others))
 
 
 def _pieces(

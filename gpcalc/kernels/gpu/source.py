@@ -28,7 +28,7 @@ class Source:
     """One function, `kernel`, whose first argument is `count`. Its grid is [count / rows, jobs]."""
 
     def __init__(self, dtype: str, for_interpreter: bool) -> None:
-        self.real, self._for_interpreter = f"tl.{dtype}", for_interpreter
+        self.dtype, self.real, self._for_interpreter = dtype, f"tl.{dtype}", for_interpreter
         self.rows = self.lanes = self.jobs = 1
         self.signature = {"count": "i32"}
         self._lines: list[str] = []

@@ -1,5 +1,6 @@
 """The convolution, tile by tile, with `FusedMessages`' methods."""
 
+import weakref
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
@@ -46,24 +47,24 @@ class _Tile(NamedTuple):
 
 class _Kernels:
     def __init__(self, spec: ConvolutionSpec, table: PackedTable, dtype: str, device: torch.device) -> None:
-        self._spec, self._dtype, self.table = spec, dtype, table
+        self._spec, self._dtype, self._order, self._rows = spec, dtype, table.order, table.rows
         self._controls, *self._lookup = (torch.from_numpy(array).to(device) for array in table.arrays)
 
     def _operands(self, tile: _Tile, messages: Tensor, reverse: bool) -> tuple:
-        description = self._spec.max_degree, self.table.order, reverse
+        description = self._spec.max_degree, self._order, reverse
         records = tile.vectors.new_empty(tile.edges.stop - tile.edges.start, len(Record(*description).slots))
         edges = len(tile.numbers), tile.starts, tile.senders.rows, records
         record = load_kernel(generate_records, self._dtype, *description)
         record(*edges, tile.numbers, tile.senders.numbers, tile.vectors, *self._lookup)
-        return *edges, tile.senders.features, messages, self.table.rows, self._controls
+        return *edges, tile.senders.features, messages, self._rows, self._controls
 
     def forward(self, tile: _Tile) -> Tensor:
         messages = tile.vectors.new_empty(len(tile.numbers), width(self._spec.messages))
-        load_kernel(generate_forward, self._dtype, self._spec, self.table.order)(*self._operands(tile, messages, False))
+        load_kernel(generate_forward, self._dtype, self._spec, self._order)(*self._operands(tile, messages, False))
         return messages
 
     def reverse(self, tile: _Tile, adjoint: Tensor, by_vector: Tensor, by_feature: Tensor | None) -> None:
-        kernel = load_kernel(generate_reverse, self._dtype, self._spec, self.table.order, by_feature is not None)
+        kernel = load_kernel(generate_reverse, self._dtype, self._spec, self._order, by_feature is not None)
         kernel(*self._operands(tile, adjoint, True), by_vector, by_vector if by_feature is None else by_feature)
 
 
@@ -98,13 +99,14 @@ class DeviceMessages:
     def __init__(self, spec: ConvolutionSpec, radial: RadialNetwork, limits: TableLimits, to_features: bool) -> None:
         self._spec, self._radial, self._to_features = spec, radial, to_features
         self._tables, self._plain = RadialTables(spec, radial, limits, WARP), _Plain(spec, radial)
-        self._kernels: _Kernels | None = None
+        # A table's copy on the device lasts as long as the table is kept.
+        self._kernels: weakref.WeakKeyDictionary[PackedTable, _Kernels] = weakref.WeakKeyDictionary()
 
     def _form(self, elements: Collection[int]) -> _Kernels | _Plain:
         table, dtype = self._tables.table(elements), self._tables.dtype
-        if self._kernels is None or self._kernels.table is not table:
-            self._kernels = _Kernels(self._spec, table, dtype, self._radial.frequencies.device)
-        forms: tuple[_Kernels | _Plain, _Plain] = self._kernels, self._plain
+        if table not in self._kernels:
+            self._kernels[table] = _Kernels(self._spec, table, dtype, self._radial.frequencies.device)
+        forms: tuple[_Kernels | _Plain, _Plain] = self._kernels[table], self._plain
         key = self._spec, table.order, dtype, self._to_features
         return checked("convolution", key, *forms, partial(self._trial, sorted(elements)))
 
