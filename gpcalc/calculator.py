@@ -45,7 +45,8 @@ class GPCalculator(Calculator):
         launcher: "local" for child processes, "ray", or "attach" under torchrun, srun or mpirun.
         timeout: Seconds without progress after which a rank counts as frozen.
         tf32: Whether GPUs may round float32 matrix products to TF32.
-        trust_checkpoint: Whether a fairchem checkpoint may run any code that it names.
+        trust_checkpoint: Whether a fairchem checkpoint may run any code that it names, and whether options
+            and modules that gpcalc does not know are ignored in the other families' files.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012

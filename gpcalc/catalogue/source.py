@@ -13,6 +13,7 @@ from typing import SupportsIndex
 from gpcalc.catalogue.converted import converted_header
 from gpcalc.catalogue.entries import ENTRIES, Entry, find_entry
 from gpcalc.catalogue.fetch import fetch
+from gpcalc.catalogue.recognise import recognise
 from gpcalc.errors import InputError, ModelError, warn
 
 
@@ -85,4 +86,8 @@ def _from_file(path: Path) -> ModelSource:
         raise ModelError(f"cannot load {path}: {error.strerror}") from error
     if not content:
         raise ModelError(f"cannot load {path}: it is empty")
+    try:
+        recognise(content)
+    except ModelError as error:
+        raise ModelError(f"cannot load {path}: {error}") from error
     return ModelSource(str(path), content)

@@ -37,7 +37,12 @@ def reading(family: str) -> Iterator[None]:
         raise
     except KeyError as error:
         raise ModelError(f"it is not a whole {family} checkpoint: {error} is missing") from error
-    except (ArithmeticError, AttributeError, EOFError, IndexError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, TypeError) as error:
+        raise ModelError(
+            f"gpcalc's {family} reader does not know its layout. It may come from a release that is not supported, "
+            f"or be damaged (the reader stopped at: {error})"
+        ) from error
+    except (ArithmeticError, EOFError, IndexError, RuntimeError, ValueError) as error:
         raise ModelError(f"its weights do not fit its {family} configuration ({error})") from error
 
 

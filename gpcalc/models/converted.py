@@ -76,10 +76,6 @@ def write_converted(family: str, contents: Any, origin: str) -> bytes:
 def read_converted(content: bytes) -> tuple[str, Any]:
     """The family, and the contents."""
     header = converted_header(content)
-    if header.get("format") != FORMAT:
-        raise ModelError("it is a safetensors file that `gpcalc models convert` did not write, or it is truncated")
-    if header.get("version") != str(VERSION):
-        raise ModelError(f"its format has version {header.get('version')}, and this gpcalc reads {VERSION}: upgrade it")
     try:
         return header["family"], _decoded(json.loads(header["contents"]), safetensors.torch.load(content))
     except Exception as error:  # damaged bytes can fail in any way

@@ -3,7 +3,6 @@
 import codecs
 import io
 import pickle
-import pickletools
 import re
 import zipfile
 from collections import OrderedDict
@@ -13,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from gpcalc.catalogue.recognise import ViewFile
 
 _STORAGES = {
     "DoubleStorage": torch.float64,
@@ -82,25 +83,6 @@ def _numpy_scalar(dtype: Record, content: bytes) -> Any:
     return np.frombuffer(content, code)[0].item() if code in ("f4", "f8", "i4", "i8", "b1") else None
 
 
-class _File(io.RawIOBase):
-    """`io.BytesIO` would copy a view, which may be gigabytes."""
-
-    def __init__(self, content: bytes | memoryview) -> None:
-        self._content, self._position = content, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, len(self._content))[whence], 0)
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        part = bytes(self._content[self._position : None if size < 0 else self._position + size])
-        self._position += len(part)
-        return part
-
-
 def _addresses(data: Any) -> set[int]:
     """Of the storages in nested dicts and lists."""
     if isinstance(data, Tensor):
@@ -154,19 +136,8 @@ def read_records(
 
     `select` picks what is returned, as nested dicts and lists. Other tensors are then never read.
     """
-    with zipfile.ZipFile(_File(content)) as archive:
+    with zipfile.ZipFile(ViewFile(content)) as archive:
         unpickler = _Unpickler(archive, allowed)
         data = select(unpickler.load()) if select else unpickler.load()
         unpickler.fill(_addresses(data) if select else None)
         return data
-
-
-def pickled_class(content: bytes | memoryview) -> str:
-    """The class of the object in a file that torch.save wrote, such as "mace.modules.models.MACE"; or nothing."""
-    try:
-        with zipfile.ZipFile(_File(content)) as archive:
-            start = archive.open(archive.namelist()[0].partition("/")[0] + "/data.pkl").read(400)
-        first = next(item for item in pickletools.genops(start) if item[0].name != "PROTO")
-    except Exception:  # damaged bytes can fail in any way
-        return ""
-    return str(first[1]).replace(" ", ".") if first[0].name == "GLOBAL" else ""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpcalc.catalogue.recognise import DAMAGED
 from gpcalc.errors import ModelError
 
 
@@ -27,4 +28,4 @@ def read_torch_file(content: bytes) -> Any:
         named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if named and content.startswith((b"PK", b"\x80")):
             raise ModelError(f"it asks to run {named[1]}, and gpcalc runs no code from checkpoints") from None
-        raise ModelError("it is truncated, damaged or not a PyTorch checkpoint") from error
+        raise ModelError(DAMAGED) from error

@@ -5,13 +5,16 @@ import os
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 
-from gpcalc import GPCalculator, InputError, ModelError
+from gpcalc import GPCalculator, GPCalcWarning, InputError, ModelError
 from gpcalc.catalogue.source import ModelSource, resolve_model
 from gpcalc.models.contract import cast, check_contract
 from gpcalc.models.conventions import choose_head
-from gpcalc.models.load import load_model
+from gpcalc.models.converted import write_converted
+from gpcalc.models.load import convert_model, load_model
+from gpcalc.models.sevennet.known import unknown_options
 from gpcalc.models.torch_file import read_torch_file
 from tests.helpers import copper, results
 from tests.toy_models import Toy
@@ -38,10 +41,41 @@ def test_damaged_files(content, damage):
         load(damage(content))
 
 
-def test_a_foreign_checkpoint_is_refused_by_a_real_pool(tmp_path):
-    torch.save({"weight": torch.ones(3)}, tmp_path / "foreign.pt")
+def test_a_file_that_is_no_model_is_refused_when_the_calculator_is_made(tmp_path, content):
+    for name, written, message in [
+        ("foreign.pt", saved({"weight": torch.ones(3)}), "not a checkpoint of a known family"),
+        ("water.xyz", b"1\n\nH 0 0 0\n", "not a PyTorch checkpoint"),
+        ("cut.pth", content[: len(content) // 2], "truncated"),
+        ("other.safetensors", safetensors.torch.save({"weight": torch.ones(3)}), "did not write"),
+    ]:
+        (tmp_path / name).write_bytes(written)
+        with pytest.raises(ModelError, match=f"{name}: .*{message}"):
+            GPCalculator(tmp_path / name)
+
+
+def test_a_lookalike_is_refused_by_a_real_pool(tmp_path):
+    torch.save({"run": {"config": {}, "model_state_dict": {}}}, tmp_path / "foreign.pt")
     with pytest.raises(ModelError, match=r"foreign\.pt: it is not a checkpoint of a known family"):
         GPCalculator(tmp_path / "foreign.pt", workers=2).start()
+
+
+@pytest.mark.parametrize("place", [None, "cutoff_function", "radial_basis"])
+def test_an_unknown_option_is_refused_unless_the_file_is_trusted_or_was_converted(content, place):
+    checkpoint = {name: read_torch_file(content)[name] for name in ("config", "model_state_dict")}
+    (checkpoint["config"][place] if place else checkpoint["config"])["soft_core"] = 0.5
+    source, named = ModelSource("mine.pth", saved(checkpoint)), r"SevenNet option \S*soft_core"
+    for use in (lambda: load_model(source, torch.float32), lambda: convert_model(source)):
+        with pytest.raises(ModelError, match=f"{named}.*trust_checkpoint"):
+            use()
+    with pytest.warns(GPCalcWarning, match=named):
+        assert load_model(source, torch.float32, trust=True).cutoff == 5
+    with pytest.warns(GPCalcWarning, match=named):
+        assert load(write_converted("sevennet", checkpoint, origin="")).cutoff == 5
+
+
+@pytest.mark.parametrize("name", ["sevennet-l3i5", "sevennet-0_22may2024", "sevennet-mf-0"])
+def test_the_makers_files_have_no_unknown_options(name):
+    assert unknown_options(read_torch_file(resolve_model(name).content)) == []
 
 
 def test_missing_and_empty_files(tmp_path):

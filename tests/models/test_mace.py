@@ -30,7 +30,7 @@ def current(mace_models):
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
     packages = setting("OLD_MACE_PATH", "a folder that holds mace-torch 0.3.6")
-    run_makers("mace", folder := tmp_path_factory.mktemp("old-mace"), PYTHONPATH=packages)
+    run_makers("mace", folder := tmp_path_factory.mktemp("old-mace"), *OLD_LAYOUTS, PYTHONPATH=packages)
     return folder
 
 
@@ -38,6 +38,12 @@ def old(tmp_path_factory):
 def test_layouts(current, layout):
     heads, ranks = 3 if layout == "heads" else 1, (1, 3) if layout == "mpa-0" else (3,)
     assert_every_head_matches(current / f"{layout}.model", current, layout, heads, ranks)
+
+
+@pytest.mark.parametrize(("layout", "dtype"), [("2022", "float32"), ("rough", "float32"), ("rough", "float64")])
+def test_a_file_from_2022_and_large_radial_weights(current, layout, dtype):
+    with GPCalculator(current / f"{layout}.model", workers=1, dtype=dtype) as calc:
+        assert_matches(current / f"{layout}.extxyz", calc, dtype)
 
 
 @pytest.mark.parametrize("layout", OLD_LAYOUTS)
@@ -94,6 +100,9 @@ def load(content, head=None):
         (b"RealAgnosticDensityResidual", b"RealAgnosticResidualNonLinear", "ResidualNonLinearInteractionBlock"),
         (b"scale_shift", b"new_feature", "the MACE module new_feature"),
         (b"bessel_weights", b"bessel_heights", "BesselBasis.bessel_weights. is missing"),
+        (b"\nreshape_irreps\n", b"\nscaling_irreps\n", r"module interactions\.0\.reshape .*scaling_irreps"),
+        (b"\x07\x00\x00\x00reshape", b"\x07\x00\x00\x00dropout", r"module interactions\.0\.dropout"),
+        (b"\nScaleShiftBlock\n", b"\nSmoothShiftBlock\n", "SmoothShiftBlock"),
         (b"\nsilu\n", b"\nmish\n", "activation torch.nn.functional.mish"),
         (b"storage", b"stor", "truncated or damaged"),
     ],

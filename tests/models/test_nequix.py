@@ -55,6 +55,7 @@ def test_the_physics_suite_and_a_hessian():
         ),
         (lambda content: content.replace(b"64x1o", b"64x1e"), "hidden_irreps="),
         (lambda content: content.replace(b'"layer_norm"', b'"other_norm"'), "'layer_norm' is missing"),
+        (lambda content: content.replace(b"{", b'{"use_zbl": true, ', 1), "the Nequix option use_zbl"),
         (lambda content: content.replace(b"'<f4'", b"'|O' ", 1), "truncated or damaged"),  # it would be unpickled
     ],
 )

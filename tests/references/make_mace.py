@@ -43,6 +43,8 @@ LAYOUTS = {
     "heads": MPA_0 | {"hidden": "16x0e+16x1o", "heads": ["pt_head", "Default", "r2scan"], "float32": True},
     "own": OFF23
     | {"hidden": "5x0e+5x1o", "max_ell": 2, "correlation": 2, "num_interactions": 3, "later": "", "scaled": False},
+    "rough": MP_0 | {"hidden": "8x0e+8x1o", "radial_factor": 4},  # training lets radial weights grow
+    "2022": OFF23 | {"hidden": "8x0e+8x1o"},  # saved as mace-torch 0.1 arranged a model
     "benchmark": MPA_0 | {"hidden": "128x0e+128x1o", "atomic_numbers": ALL_ELEMENTS},
 }
 
@@ -58,6 +60,7 @@ def build(layout, frames):
     torch.manual_seed(0)
     options = {"max_ell": 3, "correlation": 3, "num_interactions": 2, "atomic_numbers": elements(frames)} | layout
     torch.set_default_dtype(torch.float32 if options.pop("float32", False) else torch.float64)
+    radial_factor = options.pop("radial_factor", 1)
     count, heads = len(options["atomic_numbers"]), len(options.get("heads", ""))
     rng, shape = np.random.default_rng(0), [heads] if heads else []
     options |= {
@@ -76,7 +79,28 @@ def build(layout, frames):
     else:
         model = modules.MACE(**options)
     torch.set_default_dtype(torch.float64)
+    for block in model.interactions:
+        for weight in block.conv_tp_weights.parameters():
+            weight.data *= radial_factor
     return model
+
+
+def rearrange_as_in_2022(model):
+    """It can be saved afterwards, but not run."""
+    numbers, cutoff = model.atomic_numbers.tolist(), float(model.r_max)
+    del model.atomic_numbers, model.r_max, model.num_interactions
+    model.atomic_numbers, model.r_max = numbers, cutoff
+    for product in model.products:
+        symmetric = product.symmetric_contractions
+        symmetric.contractions = torch.nn.ModuleDict(
+            zip(map(str, symmetric.irreps_out), symmetric.contractions, strict=True)
+        )
+        for contraction in symmetric.contractions.values():
+            ascending = [*list(contraction.weights)[::-1], contraction.weights_max]
+            contraction.weights = torch.nn.ParameterDict({str(n): w for n, w in enumerate(ascending, 1)})
+            contraction.U_tensors = {n: contraction._buffers.pop(f"U_matrix_{n}") for n in (1, 2, 3)}
+            del contraction.weights_max, contraction.graph_opt_main
+            del contraction.contractions_features, contraction.contractions_weighting
 
 
 def inputs(model, head, atoms):
@@ -153,6 +177,9 @@ def main(folder, names):
         for index, head in enumerate(heads if name != "benchmark" else []):
             path = folder / (f"{name}+{head}.extxyz" if head else f"{name}.extxyz")
             write_labelled(path, frames, partial(label, model.double(), index))
+        if name == "2022":
+            rearrange_as_in_2022(model)
+            torch.save(model, folder / f"{name}.model")
 
 
 if __name__ == "__main__":

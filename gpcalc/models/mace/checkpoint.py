@@ -1,5 +1,7 @@
 """Build the network from a .model file that `mace-torch` saved. The chosen head is folded into the readouts."""
 
+import re
+
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,7 @@ from gpcalc.models import conventions
 from gpcalc.models.inert import Record, read_records
 from gpcalc.models.mace import e3nn_records as e3nn
 from gpcalc.models.mace.e3nn_records import expect
+from gpcalc.models.mace.known import INTERACTIONS, TOP_LEVEL
 from gpcalc.models.mace.network import Mace
 from gpcalc.nn.interaction import Interaction
 from gpcalc.nn.layers import Linear, Perceptron
@@ -20,9 +23,6 @@ from gpcalc.nn.product import Product
 from gpcalc.nn.radial import AgnesiTransform, PolynomialEnvelope, RadialNetwork
 from gpcalc.nn.repulsion import Repulsion
 
-_PARTS = {"node_embedding", "radial_embedding", "spherical_harmonics", "atomic_energies_fn", "pair_repulsion_fn"}
-_PARTS |= {"interactions", "products", "readouts", "scale_shift"}
-_INTERACTIONS = [f"RealAgnostic{kind}InteractionBlock" for kind in ("", "Residual", "Density", "DensityResidual")]
 _UNUSED = Activation("silu", 1.0)  # by a perceptron of one matrix
 
 
@@ -46,15 +46,16 @@ def _refusal(feature: str) -> ModelError:
 class _Reader:
     def __init__(self, model: Record, head: str | None) -> None:
         self._model, self._embedding = model, model["radial_embedding"]
-        for name in sorted(model.children().keys() - _PARTS):
-            raise _refusal(f"the MACE module {name}")
+        for name in sorted(model.children().keys()):  # first, since such a part explains what else is missing
+            if not re.fullmatch(TOP_LEVEL, name):
+                raise _refusal(f"the MACE module {name}")
         if not self._embedding.get("apply_cutoff", True):
             raise _refusal("apply_cutoff=False")
         harmonics = model["spherical_harmonics"]
         if not harmonics["normalize"] or harmonics["normalization"] != "component":
             raise _refusal("harmonics that are not normalised by component")
         self._head = conventions.choose_head(head, model.get("heads", ["Default"]))
-        self._numbers = model["atomic_numbers"].tolist()
+        self._numbers = [int(number) for number in model["atomic_numbers"]]
         self._slots = conventions.element_slots({number: index for index, number in enumerate(self._numbers)})
 
     def network(self) -> Mace:
@@ -84,7 +85,7 @@ class _Reader:
         )
 
     def _block(self, entry: nn.Embedding | None, interaction: Record, product: Record) -> Interaction:
-        expect(interaction, "mace", *_INTERACTIONS)
+        expect(interaction, "mace", *INTERACTIONS)
         before, after = e3nn.linear(interaction["linear_up"]), e3nn.linear(interaction["linear"])
         convolution, factors = e3nn.convolution(interaction["conv_tp"])
         matrices, activation = e3nn.perceptron_matrices(interaction["conv_tp_weights"])
@@ -112,7 +113,7 @@ class _Reader:
         transform = None
         if (record := self._embedding.get("distance_transform")) is not None:
             a, q, p = (float(expect(record, "mace", "AgnesiTransform")[name]) for name in "aqp")
-            transform = AgnesiTransform(a, q, p, tuple(record["covalent_radii"].tolist()))
+            transform = AgnesiTransform(a, q, p, _floats(record, "covalent_radii"))
         perceptron = Perceptron([matrices[0] * float(bessel["prefactor"]), *matrices[1:]], activation)
         envelope = PolynomialEnvelope(float(fading["r_max"]), int(fading["p"]))
         return RadialNetwork(e3nn.weights(bessel, "bessel_weights"), envelope, perceptron, transform)
@@ -141,11 +142,9 @@ class _Reader:
         components, first_output = width(inputs) // inputs[0].channels, 0
         terms, bases, weights = [], [], []
         for contraction, (_, irrep) in zip(contractions.children().values(), linear.spec.inputs, strict=True):
-            highest = contraction["correlation"]
-            lower = [e3nn.weights(contraction["weights"], str(index)) for index in range(highest - 1)]  # descending
-            for order, values in enumerate([*reversed(lower), e3nn.weights(contraction, "weights_max")], start=1):
+            for order in range(1, contraction["correlation"] + 1):
+                values, coupling = _contraction_terms(contraction, order)
                 weights.append(values)
-                coupling = e3nn.weights(contraction, f"U_matrix_{order}")
                 if coupling.any():
                     found, basis = _monomials(coupling.reshape(irrep.size, *[components] * order, values.shape[1]))
                     terms += [Term(tuple(factors), first_output + output) for output, *factors in found.tolist()]
@@ -169,8 +168,28 @@ class _Reader:
         if self._model.get("pair_repulsion") is None:
             return None
         record = expect(self._model["pair_repulsion_fn"], "mace", "ZBLBasis")
-        screening = tuple(record["c"].tolist()), float(record["a_prefactor"]), float(record["a_exp"])
-        return Repulsion(*screening, int(record["p"]), tuple(record["covalent_radii"].tolist()))
+        screening = _floats(record, "c"), float(record["a_prefactor"]), float(record["a_exp"])
+        return Repulsion(*screening, int(record["p"]), _floats(record, "covalent_radii"))
+
+
+def _floats(record: Record, name: str) -> tuple[float, ...]:
+    return tuple(e3nn.weights(record, name).tolist())
+
+
+def _contraction_terms(contraction: Record, order: int) -> tuple[Tensor, Tensor]:
+    """The weights and the coupling tensor of the products of `order` factors."""
+    highest, weights = contraction["correlation"], contraction["weights"]
+    if not contraction.get("element_dependent", True):
+        raise _refusal("element_dependent=False")
+    if weights.kind == "ParameterDict":  # until the end of 2022
+        values = e3nn.weights(weights, str(order))
+    elif order == highest:
+        values = e3nn.weights(contraction, "weights_max")
+    else:
+        values = e3nn.weights(weights, str(highest - 1 - order))
+    if by_order := contraction.get("U_tensors"):  # before they were buffers
+        return values, conventions.finite("Contraction.U_tensors", by_order[order])
+    return values, e3nn.weights(contraction, f"U_matrix_{order}")
 
 
 def _monomials(coupling: Tensor) -> tuple[Tensor, Tensor]:

@@ -25,7 +25,8 @@ def expect(record: Record, package: str, *kinds: str) -> Record:
 
 
 def weights(record: Record, name: str = "weight") -> Tensor:
-    return finite(f"{record.kind}.{name}", record[name])
+    """Old files have plain numbers and lists where later ones have tensors."""
+    return finite(f"{record.kind}.{name}", torch.as_tensor(record[name], dtype=torch.float64))
 
 
 def irreps(record: Record) -> Irreps:

@@ -12,7 +12,7 @@ from gpcalc.nn.repulsion import Repulsion
 from gpcalc.parallel.graph import Graph
 
 _TABLE_BUDGET = 220e6  # bytes, for all blocks' radial tables
-_STRICTNESS = 4.0  # the product basis cubes the messages, and so magnifies their errors
+_STRICTNESS = 4.0  # in float64; the product basis cubes the messages, and so magnifies their errors
 
 
 class Mace(nn.Module):

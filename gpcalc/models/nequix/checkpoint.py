@@ -24,10 +24,6 @@ from gpcalc.nn.radial import PolynomialEnvelope, RadialNetwork
 _SILU = Activation("silu", 1.6765648)  # e3nn-jax's normaliser, which is not that of e3nn for torch
 
 
-def is_nequix(content: bytes) -> bool:
-    return content.startswith(b"{") and b'"hidden_irreps"' in content.partition(b"\n")[0]
-
-
 def nequix_contents(content: bytes) -> dict[str, Any]:
     file, arrays = io.BytesIO(content), []
     with conventions.reading("Nequix"):

@@ -19,7 +19,7 @@ _NORMALISERS = {
 }
 
 # What sevenn assumes for an option that a checkpoint leaves out.
-_DEFAULTS = {
+DEFAULTS = {
     "_model_type": "E3_equivariant_model",
     "_normalize_sph": True,
     "act_gate": {"e": "silu", "o": "tanh"},
@@ -61,7 +61,7 @@ def _refusal(option: str, value: object) -> ModelError:
 class Options:
     def __init__(self, config: dict[str, Any]) -> None:
         version = tuple(int(part) for part in re.findall(r"\d+", config["version"])[:3])
-        self._config = _DEFAULTS | {"_normalize_sph": version >= (0, 10)} | config
+        self._config = DEFAULTS | {"_normalize_sph": version >= (0, 10)} | config
         # Later releases order the radial weights by output irrep, earlier ones by input.
         self.sorted_paths = version >= (0, 11) and config["version"] != "0.11.0.dev0"
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
+from gpcalc.catalogue.recognise import UMA_CLASS
 from gpcalc.errors import ModelError
 from gpcalc.models.inert import ForeignName, Record, read_records
 
-CHECKPOINT_CLASS = "fairchem.core.units.mlip_unit.api.inference.MLIPInferenceCheckpoint"
 _FIELDS = ("model_config", "tasks_config", "ema_state_dict")
 # What a pickle may name, beside tensors. OmegaConf's containers carry types and a cache in their metadata.
 _INERT = re.compile(
-    rf"{re.escape(CHECKPOINT_CLASS)}|torch\.\w+Storage|omegaconf\.(base|dictconfig|listconfig|nodes)\.\w+|typing\.Any"
+    rf"{re.escape(UMA_CLASS)}|torch\.\w+Storage|omegaconf\.(base|dictconfig|listconfig|nodes)\.\w+|typing\.Any"
     r"|collections\.defaultdict|(builtins|__builtin__)\.(dict|list|int|long|str|unicode|float|bool|object)"
 )
 _NAMING_KEYS = ("_target_", "model", "module", "head_cls")

@@ -1,0 +1,35 @@
+"""Every option that `sevenn` up to 0.13 writes to a checkpoint. Another might change the network unseen."""
+
+import re
+from typing import Any
+
+from gpcalc.models.sevennet.options import DEFAULTS
+
+# The weights and their shapes say all that these do, or they only choose among equal kernels.
+_IMPLIED = """
+    _chemical_species_by_atomic_number _modal_map _number_of_modalities _number_of_species _type_map avg_num_neigh
+    chemical_species conv_denominator default_modal modal_list scale shift use_flash_tp use_mliap use_modal_wise_scale
+    use_modal_wise_shift use_oeq use_species_wise_shift_scale version
+"""
+_OF_TRAINING = """
+    _is_trace_stress _num_workers batch_size best_metric compute_statistics continue csv_log dataset_type ddp_backend
+    device dtype epoch error_record format_outputs_for_ase is_ddp is_train_stress local_rank loss loss_param
+    mem_batch_size mem_ratio num_workers optim_param optimizer output_per_epoch per_epoch preprocess_num_cores
+    random_seed rank rehearsal scheduler scheduler_param skip_output_until structure_list use_testset use_weight
+    world_size
+"""
+_KNOWN = {*DEFAULTS, *_IMPLIED.split(), *_OF_TRAINING.split()}
+_ALSO_OF_TRAINING = re.compile(r"(data|load|save|train)_\w+|\w+_(cp|loss_weight)")
+_INNER = {
+    "act_gate": {"e", "o"},
+    "act_scalar": {"e", "o"},
+    "cutoff_function": {"cutoff_function_name", "cutoff_on", "poly_cut_p_value"},
+    "radial_basis": {"radial_basis_name", "bessel_basis_num", "trainable_coeff"},
+}
+
+
+def unknown_options(checkpoint: dict[str, Any]) -> list[str]:
+    config = checkpoint["config"]
+    names = [name for name in config if name not in _KNOWN and not _ALSO_OF_TRAINING.fullmatch(name)]
+    names += [f"{outer}.{name}" for outer, known in _INNER.items() for name in config.get(outer, {}).keys() - known]
+    return [f"the SevenNet option {name}" for name in sorted(names)]
