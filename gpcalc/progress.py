@@ -15,6 +15,7 @@ from gpcalc.errors import InputError
 
 Dynamics = TypeVar("Dynamics")
 
+_SECONDS_PER_LINE = 10
 _TREND = 10  # steps from which an optimiser's time left is judged
 _UNBOUNDED = 10**7  # ASE's optimisers get more steps than this when they are given no limit
 
@@ -27,6 +28,22 @@ def show_progress(dynamics: Dynamics) -> Dynamics:
     return dynamics
 
 
+def meter(name: str, unit: str, **options: Any) -> tqdm:
+    """A bar in a terminal or a notebook, and a whole line now and then in a batch job's log."""
+    if "ipykernel" in sys.modules:  # which shows standard error in red
+        return tqdm(desc=name, unit=unit, file=sys.stdout, mininterval=0.5, **options)
+    if sys.stderr.isatty():
+        return tqdm(desc=name, unit=unit, file=sys.stderr, mininterval=0.5, **options)
+    return _Lines(desc=name, unit=unit, file=sys.stderr, mininterval=_SECONDS_PER_LINE, miniters=1, **options)
+
+
+class _Lines(tqdm):
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        layout = "{desc}: {n}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
+        print(self.format_meter(**self.format_dict | {"bar_format": layout}), file=self.fp, flush=True)
+        return True
+
+
 class _Bar:
     """One bar for each call of `run`."""
 
@@ -37,14 +54,11 @@ class _Bar:
 
     def update(self) -> None:
         dynamics, step = self._dynamics, self._dynamics.nsteps
+        describe = self._of_dynamics if isinstance(dynamics, MolecularDynamics) else self._of_optimiser
         if self._bar is None:
             self._began = time.perf_counter(), step
+            self._bar = meter(type(dynamics).__name__, "step", initial=step, total=describe()[0])
             self._forces.clear()
-            in_notebook = "ipykernel" in sys.modules  # which shows standard error in red
-            stream = sys.stdout if in_notebook else sys.stderr
-            pause = 0.5 if in_notebook or stream.isatty() else 30  # a batch job's log keeps every update
-            self._bar = tqdm(desc=type(dynamics).__name__, initial=step, unit="step", file=stream, mininterval=pause)
-        describe = self._of_dynamics if isinstance(dynamics, MolecularDynamics) else self._of_optimiser
         self._bar.total, text = describe()
         self._bar.set_postfix_str(text, refresh=False)
         self._bar.update(step - self._bar.n)

@@ -14,6 +14,7 @@ from ase.optimize import FIRE, LBFGS
 
 from benchmarks.structures import heat, water
 from gpcalc import CheckpointedRun, GPCalculator, InputError, plot, show_progress
+from gpcalc.catalogue.source import resolve_model
 from tests.helpers import copper
 from tests.toy_models import Toy
 
@@ -29,7 +30,7 @@ def parsed(html):
 
 def test_names_stay_text_in_html(tmp_path):
     path, head = tmp_path / "<img src=x onerror=alert(1)>$a$.pth", "<script>&amp;"
-    path.write_text("not read until the pool starts")
+    path.write_bytes(resolve_model("sevennet-0").content)
     calc = GPCalculator(path, head=head)
     for html in (calc._repr_html_(), calc.report()._repr_html_()):
         tags, text = parsed(html)

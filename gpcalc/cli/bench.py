@@ -48,6 +48,8 @@ def execute(args: argparse.Namespace) -> None:
     for workers, threads in _choices(args):
         try:
             with options.calculator(args, workers=workers, threads=threads) as calc:
+                atoms.calc = calc
+                options.warn_of_unread_state(args, atoms)
                 seconds, most, report = (
                     _seconds_per_step(atoms, calc, args.seconds),
                     calc._engine.most_atoms(),

@@ -6,6 +6,8 @@ import warnings
 from importlib.metadata import version
 from typing import NoReturn
 
+from threadpoolctl import threadpool_limits
+
 from gpcalc.cli import bench, doctor, evaluate, md, models, relax
 from gpcalc.errors import GPCalcError
 from gpcalc.pool.launchers.attached import attach
@@ -45,7 +47,9 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             if getattr(args, "launcher", None) == "attach":
                 attach()  # before any file is touched
-            args.execute(args)
+            # The driver's matrices are tiny, as in the cell filter. BLAS's threads would spin on the ranks' cores.
+            with threadpool_limits(1, user_api="blas"):
+                args.execute(args)
         except (GPCalcError, OSError) as error:
             sys.exit(f"gpcalc: {_briefly(error)}")
         except KeyboardInterrupt:

@@ -3,21 +3,25 @@
 import argparse
 import os
 import secrets
+import shlex
+import sys
 from typing import Any
 
-import ase.io
 import numpy as np
 from ase import Atoms
 from ase.constraints import dict2constraint
 from ase.io import jsonio
 
 from gpcalc.cli import ensembles, options
-from gpcalc.cli.structures import labelled, read_frame
+from gpcalc.cli.labels import drop_labels, labelled
+from gpcalc.cli.resuming import check_same_start, fingerprint
+from gpcalc.cli.structures import describe, read_frame
+from gpcalc.cli.writing import write_structure
 from gpcalc.errors import InputError
 from gpcalc.progress import show_progress
-from gpcalc.runs.checkpoint import Checkpoint
+from gpcalc.runs.checkpoint import CHECKPOINT, Checkpoint
+from gpcalc.runs.physics import drift_speed, remove_drift
 from gpcalc.runs.run import CheckpointedRun
-from gpcalc.runtime.files import replacing
 
 # What defines a run is stored with it, and cannot change on a resume.
 _DEFAULTS: dict[str, Any] = dict.fromkeys(("temperature", "pressure", "thermostat", "seed", "charge", "spin"))
@@ -51,13 +55,15 @@ def _begin(args: argparse.Namespace) -> tuple[Atoms, dict[str, Any]]:
         absent = f"{args.output} has no checkpoint, and " * args.resume
         raise InputError(f"{absent}a new run needs a structure file and --steps")
     atoms = read_frame(args)
+    drop_labels(atoms)
     chosen = {
         name: default if getattr(args, name) is None else getattr(args, name) for name, default in _DEFAULTS.items()
     }
     chosen["seed"] = secrets.randbits(32) if args.seed is None else args.seed
     info = {name: atoms.info[name] for name in ("charge", "spin") if name in atoms.info}
     extras = jsonio.encode({"info": info, "constraints": [constraint.todict() for constraint in atoms.constraints]})
-    return atoms, {"options": chosen, "steps": args.steps, "ramp_steps": args.steps, "atoms": extras}
+    notes = {"options": chosen, "steps": args.steps, "ramp_steps": args.steps, "atoms": extras}
+    return atoms, notes | {"start": fingerprint(atoms)}
 
 
 def _take_up(args: argparse.Namespace, stored: Checkpoint) -> tuple[Atoms, dict[str, Any]]:
@@ -69,11 +75,27 @@ def _take_up(args: argparse.Namespace, stored: Checkpoint) -> tuple[Atoms, dict[
             notes["options"][name] = args.model
         elif getattr(args, name) not in (None, value):
             raise InputError(f"--{name.replace('_', '-')} was {value} in this run, and cannot change on a resume")
-    if args.file is not None and args.file.exists() and not np.array_equal(read_frame(args).numbers, atoms.numbers):
-        raise InputError(f"the run in {args.output} has other atoms than {args.file}")
+    step = stored.header["step"]
+    if args.steps is not None and args.steps < step:
+        raise InputError(
+            f"the run in {args.output} is at step {step}, past --steps {args.steps}, which counts them all"
+        )
+    if args.file is not None:
+        check_same_start(args, stored, notes)
+    print(f"Read {args.output / CHECKPOINT}, step {step}: {describe(atoms)}", file=sys.stderr)
     extras = jsonio.decode(notes["atoms"])
     atoms.info, atoms.constraints = extras["info"], [dict2constraint(item) for item in extras["constraints"]]
     return atoms, notes | ({} if args.steps is None else {"steps": args.steps})
+
+
+def _set_velocities(args: argparse.Namespace, atoms: Atoms, rng: np.random.Generator) -> None:
+    is_langevin = args.ensemble == "nvt" and args.thermostat in (None, "langevin")
+    is_redrawn = args.ensemble == "nve" and args.temperature
+    if not (is_langevin or is_redrawn) and (speed := drift_speed(atoms)):  # the others would keep it for ever
+        remove_drift(atoms)
+        print(f"Removed a drift of the centre of mass of {speed:.3g} Å/ps from the velocities", file=sys.stderr)
+    if is_redrawn or (args.temperature and atoms.get_kinetic_energy() < 1e-12):
+        ensembles.draw_velocities(atoms, args.temperature[0], rng)
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -88,20 +110,22 @@ def execute(args: argparse.Namespace) -> None:
         raise InputError(f"{args.model} is not the model that the run in {args.output} began with")
 
     rng = np.random.default_rng(args.seed)
-    if not stored and args.temperature and (args.ensemble == "nve" or not atoms.get_kinetic_energy()):
-        ensembles.draw_velocities(atoms, args.temperature[0], rng)
+    if not stored:
+        _set_velocities(args, atoms, rng)
     dynamics, set_targets = ensembles.integrator(args, atoms, rng)
     names = "resume", "overwrite", "frame_interval", "log_interval", "checkpoint_seconds"
     run = CheckpointedRun(dynamics, args.output, **{name: getattr(args, name) for name in names})
-    run.notes = notes
+    if dynamics.nsteps != (stored.header["step"] if stored else 0) or (run.notes is None) != (stored is None):
+        raise InputError(f"another job has written to {args.output} since this one read it: start it again")
+    run.notes, run._how_to_resume = notes, f"run: gpcalc md --resume --output={shlex.quote(str(args.output))}"
     set_targets()
     dynamics.attach(set_targets)
     print(f"{len(atoms):,} atoms, {args.ensemble}, seed {args.seed}: from step {dynamics.nsteps} to {notes['steps']}")
-    with calc:
+    with run._alone(), calc:  # the pool may be slow to start
+        options.warn_of_unread_state(args, atoms)
         if dynamics.nsteps < notes["steps"]:
             atoms.get_forces()  # only a run that can go on takes the old result away
             (args.output / _FINAL).unlink(missing_ok=True)
         show_progress(dynamics)
         run.run(notes["steps"])
-        with replacing(args.output / _FINAL) as partial:
-            ase.io.write(partial, labelled(atoms), format="extxyz")
+        write_structure(args.output / _FINAL, labelled(atoms))

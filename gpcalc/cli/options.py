@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ase import Atoms
+
 from gpcalc.calculator import GPCalculator
-from gpcalc.errors import InputError
+from gpcalc.errors import InputError, warn
 
 PHYSICS = ("model", "head", "dispersion", "dtype", "trust_checkpoint")  # the others only say where it runs
 _MACHINE = ("workers", "threads", "device", "launcher", "timeout", "skin", "kernels")
@@ -55,11 +57,22 @@ def calculator(args: argparse.Namespace, **changes: Any) -> GPCalculator:
 def add_structure(parser: argparse.ArgumentParser, one_frame: bool, optional: bool = False) -> None:
     parser.add_argument("file", type=Path, nargs="?" if optional else None, help="any structure file that ASE reads")
     parser.add_argument("--format", help="ASE's name of its format, where name and content do not tell")
-    parser.add_argument("--elements", nargs="+", metavar="SYMBOL", help="of LAMMPS atom types 1, 2 and so on")
+    meaning = "of atom types 1, 2 and so on, in LAMMPS files and old POSCARs; or as CA=C, of an ambiguous atom name"
+    parser.add_argument("--elements", nargs="+", metavar="SYMBOL", help=meaning)
     parser.add_argument("--charge", type=int, help="the total charge, for models that read it")
     parser.add_argument("--spin", type=int, help="the multiplicity, for models that read it")
     if one_frame:
         parser.add_argument("--frame", type=int, help="counted from 0 (default: the last)")
+
+
+def warn_of_unread_state(args: argparse.Namespace, atoms: Atoms) -> None:
+    """Of a charge or spin that the model will ignore. The atoms have their calculator, and its pool has started."""
+    for name, neutral in (("charge", ("0", "0.0")), ("spin", ("0", "0.0", "1", "1.0"))):
+        by_flag = getattr(args, name) is not None
+        is_set = by_flag or str(atoms.info.get(name, 0)) not in neutral
+        if is_set and name not in atoms.calc._engine.ready.info_keys:
+            source = f"--{name}" if by_flag else f"the {name} in the file"
+            warn(f"{atoms.calc.parameters['model']} does not read a {name}, so {source} has no effect")
 
 
 def add_output(parser: argparse.ArgumentParser, meaning: str) -> None:

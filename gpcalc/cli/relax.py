@@ -1,22 +1,21 @@
 """Relax a structure, with or without its cell."""
 
 import argparse
-import contextlib
 from collections import deque
 from typing import Any
 
-import ase.io
 import numpy as np
-from ase import units
+from ase import Atoms, units
 from ase.filters import FrechetCellFilter
-from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 from ase.optimize import FIRE, LBFGS
 
 from gpcalc.cli import options
-from gpcalc.cli.structures import labelled, read_frame
+from gpcalc.cli.labels import labelled, set_labels_aside
+from gpcalc.cli.structures import read_frame
+from gpcalc.cli.writing import check_writable, write_structure
 from gpcalc.errors import GPCalcError, InputError
 from gpcalc.progress import show_progress
-from gpcalc.runtime.files import replacing
+from gpcalc.runtime.signals import Interrupts
 
 _REMEMBERED_STEPS = 30  # by L-BFGS, at 48 bytes per atom each
 
@@ -32,26 +31,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_calculator(parser)
 
 
-def _output_format(args: argparse.Namespace) -> str:
-    with contextlib.suppress(UnknownFileTypeError):
-        if (kind := filetype(str(args.output), read=False)) in ioformats and ioformats[kind].can_write:
-            return kind
-    return "extxyz"
+class _PeriodicCellFilter(FrechetCellFilter):
+    """It strains the cell only within the line or plane of its periodic vectors. ASE's mask is for Cartesian axes."""
+
+    def __init__(self, atoms: Atoms, pressure: float) -> None:
+        super().__init__(atoms, scalar_pressure=pressure)
+        periodic = atoms.cell.array[atoms.pbc]
+        self._projector = np.linalg.pinv(periodic) @ periodic
+
+    def get_forces(self, *arguments: Any, **keywords: Any) -> np.ndarray:
+        forces = super().get_forces(*arguments, **keywords)
+        forces[-3:] = self._projector @ forces[-3:] @ self._projector
+        return forces
 
 
 def execute(args: argparse.Namespace) -> None:
     options.check_output(args)
     atoms = read_frame(args)
+    set_labels_aside(atoms)
     moving: Any = atoms
     if args.cell:
         if not (atoms.cell.volume and atoms.pbc.any()):
             raise InputError(f"--cell needs a periodic structure with a whole cell, which {args.file} is not")
-        mask = np.outer(atoms.pbc, atoms.pbc)
-        moving = FrechetCellFilter(atoms, mask, scalar_pressure=(args.pressure or 0) * units.GPa)
+        moving = _PeriodicCellFilter(atoms, (args.pressure or 0) * units.GPa)
     elif args.pressure is not None:
         raise InputError("--pressure needs --cell")
-    with options.calculator(args) as atoms.calc:
+    with options.calculator(args) as atoms.calc, Interrupts() as interrupts:
+        options.warn_of_unread_state(args, atoms)
         latest = deque([labelled(atoms)], maxlen=1)
+        check_writable(args.output, latest[0])
         optimiser = (
             FIRE(moving, logfile=None)
             if args.optimizer == "fire"
@@ -61,8 +69,8 @@ def execute(args: argparse.Namespace) -> None:
         try:
             converged = show_progress(optimiser).run(args.fmax, args.steps)
         finally:  # an interrupted relaxation can be taken up from here
-            with replacing(args.output) as partial:
-                ase.io.write(partial, latest[0], format=_output_format(args))
+            with interrupts.held():
+                write_structure(args.output, latest[0])
     if not converged:
         raise GPCalcError(f"not converged after {args.steps} steps; {args.output} holds the last structure")
     print(f"Converged after {optimiser.nsteps} steps: {latest[0].get_potential_energy():.6f} eV, in {args.output}")

@@ -1,5 +1,6 @@
 """A run's state between two steps, and its file: NumPy arrays and a JSON header in an .npz, with no pickle."""
 
+import hashlib
 import json
 import zipfile
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ from ase.md.md import MolecularDynamics
 
 from gpcalc.errors import InputError
 from gpcalc.runs import integrators
+from gpcalc.runs.outputs import NO_MARKS
 from gpcalc.runtime.files import replacing
 
 CHECKPOINT = "checkpoint.npz"
 _FORMAT, _VERSION = "gpcalc run", 1
+_ATOMS = "numbers", "masses", "pbc", "positions", "momenta", "cell"
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,7 @@ class Checkpoint:
         return cls(header | {"random": integrators.random_state(dynamics)}, arrays | integrators.variables(dynamics))
 
     def atoms(self) -> Atoms:
-        return Atoms(
-            **{name: self.arrays[name] for name in ("numbers", "masses", "pbc", "positions", "momenta", "cell")}
-        )
+        return Atoms(**{name: self.arrays[name] for name in _ATOMS})
 
     def restore(self, dynamics: MolecularDynamics) -> None:
         atoms, header, arrays = dynamics.atoms, self.header, self.arrays
@@ -56,8 +57,10 @@ class Checkpoint:
         atoms.set_momenta(arrays["momenta"], apply_constraint=False)
         dynamics.nsteps = header["step"]
 
-    def save(self, folder: Path) -> None:
-        contents: dict[str, Any] = self.arrays | {"header": np.frombuffer(json.dumps(self.header).encode(), np.uint8)}
+    def save(self, folder: Path, checksums: dict[str, Any]) -> None:
+        """`checksums` are those of the outputs, up to its marks."""
+        header = json.dumps(self.header | {"checksums": checksums})
+        contents: dict[str, Any] = self.arrays | {"header": np.frombuffer(header.encode(), np.uint8)}
         with replacing(folder / CHECKPOINT) as partial:
             np.savez(partial, **contents)
 
@@ -66,13 +69,34 @@ class Checkpoint:
         path = folder / CHECKPOINT
         if not path.exists():
             return None
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-                arrays = dict(stored)
-            header = json.loads(arrays.pop("header").tobytes())
-            kind, version = header["format"], header["version"]
-        except (EOFError, KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
-            raise InputError(f"{path} is damaged, or is not a checkpoint of gpcalc's") from error
+        damaged = f"{path} is damaged, or is not a checkpoint of gpcalc's"
+        with path.open("rb") as file:
+            try:
+                if zipfile.ZipFile(file).testzip() is not None:  # NumPy may stop reading before the checksum
+                    raise InputError(damaged)
+                file.seek(0)
+                arrays = dict(np.load(file, allow_pickle=False))
+                header = json.loads(arrays.pop("header").tobytes())
+                kind, version = header["format"], header["version"]
+            except Exception as error:  # damaged bytes can fail in any way
+                raise InputError(damaged) from error
         if (kind, version) != (_FORMAT, _VERSION):
             raise InputError(f"{path} is {kind!r} version {version}, and this gpcalc reads {_VERSION}: upgrade it")
+        if missing := _missing_parts(header, arrays):
+            raise InputError(f"{damaged}: it lacks {', '.join(missing)}")
         return cls(header, arrays)
+
+
+def _missing_parts(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> list[str]:
+    """An archive's list of its files has no checksum."""
+    names = [*_ATOMS, *integrators.INTEGRATORS.get(header.get("integrator", ""), ())]
+    missing = [name for name in names if name not in arrays]
+    missing += [key for key in ("integrator", "step", "timestep", "marks", "notes", "random") if key not in header]
+    return missing + [f"the mark {key}" for key in NO_MARKS if key not in header.get("marks", NO_MARKS)]
+
+
+def digest_of_checkpoint(folder: Path) -> bytes | None:
+    if not (folder / CHECKPOINT).exists():
+        return None
+    with (folder / CHECKPOINT).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

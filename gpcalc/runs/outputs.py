@@ -14,26 +14,29 @@ from gpcalc.runtime.files import flush_to_disk
 
 TRAJECTORY, LOG = "trajectory.traj", "log.csv"
 NO_MARKS: dict[str, Any] = {"step": -1, TRAJECTORY: 0, LOG: 0, "head": ""}
-_COLUMNS = "step,time_ps,temperature_K,potential_eV,kinetic_eV,total_eV,pressure_GPa,volume_A3,density_g_cm3"
+COLUMNS = "step,time_ps,temperature_K,potential_eV,kinetic_eV,total_eV,pressure_GPa,volume_A3,density_g_cm3"
 _HEAD = 48  # bytes at the start of an ASE trajectory, with the count of frames and the place of their index
 
 
-def check_outputs(folder: Path, marks: dict[str, Any]) -> None:
-    for name in (TRAJECTORY, LOG):
-        if marks[name] and not ((folder / name).exists() and (folder / name).stat().st_size >= marks[name]):
-            raise InputError(f"{folder / name} is missing or shorter than at the checkpoint, so the run cannot go on")
+def check_size(folder: Path, marks: dict[str, Any], name: str) -> None:
+    """Before appending to an output."""
+    path = folder / name
+    if (path.stat().st_size if path.exists() else 0) != marks[name]:
+        raise InputError(f"{path} was changed or removed during the run, which stops here with its state saved")
 
 
 def cut_back(folder: Path, marks: dict[str, Any]) -> None:
-    check_outputs(folder, marks)
-    if marks[TRAJECTORY]:
+    """An output that falls short of its mark is left as it is, for the next resume to refuse."""
+    whole = [name for name in (TRAJECTORY, LOG) if (folder / name).exists()]
+    whole = [name for name in whole if (folder / name).stat().st_size >= marks[name]]
+    if marks[TRAJECTORY] and TRAJECTORY in whole:
         with (folder / TRAJECTORY).open("r+b") as file:
             file.write(bytes.fromhex(marks["head"]))
-    for name in (TRAJECTORY, LOG):
+    for name in whole:
         if marks[name]:
             os.truncate(folder / name, marks[name])
         else:
-            (folder / name).unlink(missing_ok=True)
+            (folder / name).unlink()
 
 
 def flush_outputs(folder: Path) -> None:
@@ -60,5 +63,5 @@ def write_row(folder: Path, dynamics: MolecularDynamics) -> dict[str, Any]:
         values += [pressure, atoms.cell.volume, atoms.get_masses().sum() / atoms.cell.volume * 1e27 / units.kg]
     cells = [str(dynamics.nsteps), *(f"{value:.12g}" for value in values)]
     with (folder / LOG).open("a") as file:
-        file.write(f"{_COLUMNS}\n" * (file.tell() == 0) + ",".join(cells + [""] * (9 - len(cells))) + "\n")
+        file.write(f"{COLUMNS}\n" * (file.tell() == 0) + ",".join(cells + [""] * (9 - len(cells))) + "\n")
         return {LOG: file.tell()}

@@ -9,9 +9,11 @@ import numpy as np
 from ase import Atoms
 from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 
-from gpcalc.cli.dialects import NO_ELEMENTS, element_of_type
+from gpcalc.cli.formats.elements import NO_ELEMENTS, GivenElements
 from gpcalc.errors import InputError
 
+# For each atom style, the number of columns without image flags, and which of them is the type.
+_STYLES = {"atomic": (5, 1), "charge": (6, 1), "molecular": (6, 2), "full": (7, 2)}
 _MASS_TOLERANCE = 0.015  # covers older tables of weights, and tells a united CH₂ (14.027) from nitrogen
 
 
@@ -24,10 +26,41 @@ def without_mass_column(line: str) -> str:
     return re.sub(r"\bmass\b", "ignored", line) if line.startswith("ITEM: ATOMS") else line
 
 
-def _section(text: str, title: str) -> dict[int, str]:
-    found = re.search(rf"(?m)^\s*{title}\b.*\n((?:\s*(?:\d|#).*\n)+)", text)
+def _rows(text: str, title: str) -> list[list[str]]:
+    """The words of a section's lines."""
+    found = re.search(rf"(?m)^[ \t]*{title}\b.*\n((?:\s*[\d#].*\n)++)", text)
     rows = (line.partition("#")[0].split() for line in (found[1].splitlines() if found else ()))
-    return {int(row[0]): row[1] for row in rows if len(row) > 1}
+    return [row for row in rows if len(row) > 1]
+
+
+def _section(text: str, title: str) -> dict[int, str]:
+    return {int(row[0]): row[1] for row in _rows(text, title)}
+
+
+def _style(text: str) -> str:
+    """That of the Atoms section's comment, or else the one that its columns fit."""
+    comment = re.search(r"(?m)^[ \t]*Atoms[ \t]*#[ \t]*(\w+)", text)
+    if comment and comment[1] in (*_STYLES, "angle", "bond"):
+        return comment[1]
+    rows, count = _rows(text, "Atoms"), re.search(r"(?m)^\s*(\d+)\s+atom\s+types", text)
+    types = {*map(str, range(1, 1 + int(count[1] if count else 0))), *_section(text, "Atom Type Labels").values()}
+
+    def fits(row: list[str], width: int, type_column: int) -> bool:
+        whole_numbers = row[1:type_column] + row[width:]  # a molecule, and image flags
+        shaped = len(row) in (width, width + 3) and all(word.lstrip("+-").isdigit() for word in whole_numbers)
+        return shaped and row[type_column] in types
+
+    styles = [name for name, layout in _STYLES.items() if rows and all(fits(row, *layout) for row in rows)]
+    if len(styles) == 1 or (styles and all(row[1] == row[2] for row in rows)):
+        return styles[0]
+    if styles and _rows(text, "Bonds"):
+        return "molecular"
+    fault = (
+        f"its columns fit both {' and '.join(styles)}" if styles else f"its columns fit none of {', '.join(_STYLES)}"
+    )
+    raise InputError(
+        f"the Atoms section names no style that gpcalc reads, and {fault}: name it, as in 'Atoms # charge'"
+    )
 
 
 def _by_mass(number: int, written: str) -> str:
@@ -54,16 +87,17 @@ def _renamed(atoms: Atoms, types: np.ndarray, names: dict[int, str]) -> Atoms:
     return Atoms(symbols, atoms.positions, cell=atoms.cell, pbc=atoms.pbc)
 
 
-def frames(path: Path, kind: str, elements: list[str] | None) -> Iterator[Atoms]:
+def frames(path: Path, kind: str, given: GivenElements) -> Iterator[Atoms]:
     if kind == "lammps-data":
-        names = {} if elements else _elements_of_types(path.read_text("utf-8"))
-        atoms = ase.io.read(path, format=kind)
+        text = path.read_text(errors="replace")
+        names = {} if given.of_types else _elements_of_types(text)
+        atoms = ase.io.read(path, format=kind, atom_style=_style(text))
         assert isinstance(atoms, Atoms)
         types = atoms.arrays["type"]
         if not types.any():  # the atoms are given by their labels
             yield Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=True)
             return
-        yield _renamed(atoms, types, names or {n: element_of_type(n, elements) for n in np.unique(types).tolist()})
+        yield _renamed(atoms, types, names or {n: given.of_type(n) for n in np.unique(types).tolist()})
         return
     with path.open(errors="replace") as file:
         columns = next((line.split() for line in file if line.startswith("ITEM: ATOMS")), [])
@@ -73,4 +107,4 @@ def frames(path: Path, kind: str, elements: list[str] | None) -> Iterator[Atoms]
             yield _renamed(atoms, atoms.numbers, names)
         else:
             types = atoms.arrays.get("type", atoms.numbers)
-            yield _renamed(atoms, types, {n: element_of_type(n, elements) for n in np.unique(types).tolist()})
+            yield _renamed(atoms, types, {n: given.of_type(n) for n in np.unique(types).tolist()})
