@@ -45,5 +45,13 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
     # These lean most on ASE's insides. Without its copy of the package, they import the installed one.
     shutil.rmtree(source / "gpcalc")
     run(*install, "hypothesis", "pytest", "pytest-timeout")
-    files = "test_runs.py", "cli/test_structures.py", "cli/test_md.py", "test_pictures.py"
+    files = (
+        "test_runs.py",
+        "test_run_safety.py",
+        "cli/test_structures.py",
+        "cli/test_formats.py",
+        "cli/test_outputs.py",
+        "cli/test_md.py",
+        "test_pictures.py",
+    )
     run(programs / "pytest", "-q", *(f"tests/{name}" for name in files), cwd=source)

@@ -13,6 +13,7 @@ import pytest
 from ase import Atoms, units
 from ase.calculators.emt import EMT
 from ase.md import andersen, bussi, langevin, nose_hoover_chain, nptberendsen, nvtberendsen, verlet
+from ase.md.velocitydistribution import Stationary
 
 from benchmarks.structures import heat
 from gpcalc import CheckpointedRun, InputError
@@ -35,7 +36,8 @@ MAKERS = {
 
 
 def make(name="Langevin", rng=None, atoms=None):
-    atoms = atoms or heat(copper(1), 300)
+    if atoms is None:
+        Stationary(atoms := heat(copper(1), 300))
     atoms.calc = EMT()
     return MAKERS[name](atoms, rng or np.random.default_rng(0))
 

@@ -1,6 +1,7 @@
 """Machine-learned potentials on structure files, in parallel."""
 
 import argparse
+import io
 import sys
 import warnings
 from importlib.metadata import version
@@ -42,6 +43,8 @@ def _briefly(error: Exception) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     args = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a cluster's locale may have no Å
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"gpcalc: warning: {message}", file=sys.stderr)
         try:

@@ -45,6 +45,8 @@ def _format_of(path: Path, scratch: Path) -> str:
         raise InputError("it is empty")
     if lammps.is_data_file(head):
         return "lammps-data"
+    if lammps.is_dump(head):
+        return "lammps-dump-text"
     if espresso.is_input(head):
         return "espresso-in"
     name = path.name.lower().removesuffix(".gz").removesuffix(".bz2").removesuffix(".xz")
@@ -76,7 +78,7 @@ def _tidy_lines(path: Path, kind: str, lines: Iterator[str], given: GivenElement
         case "espresso-in":
             return espresso.tidy_lines(lines)
         case "lammps-dump-text":
-            return map(lammps.without_mass_column, lines)
+            return map(lammps.tidy_dump_line, lines)
     return lines
 
 

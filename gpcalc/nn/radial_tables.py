@@ -47,8 +47,9 @@ class RadialTables:
     def table(self, elements: Collection[int]) -> PackedTable:
         """It depends on `elements` alone, never on those seen earlier, so every rank and every restart agree."""
         wanted = tuple(sorted(elements)) if self._exact.transform else ()
-        self._tables[wanted] = self._tables.pop(wanted, None) or self._build(torch.tensor(wanted, dtype=torch.int64))
-        return self._tables[wanted]
+        table = self._tables.pop(wanted) if wanted in self._tables else self._build(torch.tensor(wanted).long())
+        self._tables[wanted] = table
+        return table
 
     def _build(self, numbers: torch.Tensor) -> PackedTable:
         scales, choices = [1.0], np.zeros((ATOMIC_NUMBERS, ATOMIC_NUMBERS), np.int32)
@@ -88,7 +89,8 @@ class RadialTables:
             del self._splines[next(iter(self._splines))]
 
     def _spline(self, order: int, scale: float) -> Spline:
-        found = self._splines[order, scale] = self._splines.pop((order, scale), None) or self._tabulate(order, scale)
+        key = order, scale
+        found = self._splines[key] = self._splines.pop(key) if key in self._splines else self._tabulate(order, scale)
         if isinstance(found, TooRough):
             raise TooRough(*found.args)
         return found

@@ -1,18 +1,22 @@
+import argparse
+
 import pytest
 
 from gpcalc.cli import options
 from gpcalc.cli.main import main
+from gpcalc.cli.structures import read_frame, read_frames
 
 
 @pytest.fixture
 def gpcalc(tmp_path, monkeypatch, capsys):
-    """The command, in this process and in an empty folder. It returns what was printed."""
+    """The command, in this process and in an empty folder. It returns its output, and keeps its errors as `said`."""
     monkeypatch.chdir(tmp_path)
 
     def run(line):
         capsys.readouterr()
         main(line.split())
-        return capsys.readouterr().out
+        printed, run.said = capsys.readouterr()
+        return printed
 
     return run
 
@@ -40,3 +44,13 @@ def shared_pool(pooled, monkeypatch):
 
     monkeypatch.setattr(options, "calculator", calculator)
     return calculator()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def frames(name, content, one=False, **given):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        args = dict.fromkeys(["format", "elements", "charge", "spin", "frame"]) | given
+        return (read_frame if one else lambda a: list(read_frames(a)))(argparse.Namespace(file=tmp_path / name, **args))
+
+    return frames

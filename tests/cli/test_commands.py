@@ -7,6 +7,7 @@ import ase.io
 import pytest
 from ase import Atoms, units
 from ase.build import bulk, graphene
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpcalc import GPCalculator
 from gpcalc.catalogue.entries import ENTRIES
@@ -75,6 +76,26 @@ def test_a_sheet_keeps_its_vacuum_and_an_unfinished_relaxation_says_so(refusal, 
     assert "not converged after 2 steps" in refusal("relax in.extxyz -o out --cell --steps 2 --fmax 1e-6")
     a, _, c = ase.io.read("out", format="extxyz").cell.lengths()
     assert a < 2.59 and c == 12
+
+
+@pytest.mark.parametrize("turn", [(0, "x"), (90, "x"), (50, (1, 2, 3))])
+def test_a_sheet_relaxes_however_it_stands(gpcalc, shared_pool, turn):
+    sheet = graphene(a=2.6, vacuum=6)
+    sheet.rotate(*turn, rotate_cell=True)
+    sheet.write("in.extxyz")
+    gpcalc("relax in.extxyz -o out.extxyz --cell --fmax 0.002")
+    relaxed = ase.io.read("out.extxyz")
+    assert relaxed.cell.cellpar() == pytest.approx([2.467, 2.467, 12, 90, 90, 120], abs=0.005)
+    assert abs(shared_pool.get_stress(relaxed)).max() / units.GPa < 0.02
+
+
+def test_commands_keep_blas_to_one_thread(gpcalc, monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    monkeypatch.setattr("gpcalc.cli.relax.execute", lambda _: print(threads()))
+    with threadpool_limits(2, user_api="blas"):
+        assert gpcalc("relax in.xyz -o out.xyz") == "{1}\n" and 2 in threads()
 
 
 @pytest.mark.slow

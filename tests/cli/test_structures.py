@@ -1,6 +1,5 @@
 """Structure files as people save them give the clean file's atoms, or a message that names the cause."""
 
-import argparse
 import bz2
 import gzip
 import io
@@ -15,7 +14,6 @@ import pytest
 from ase import Atoms
 
 from gpcalc import InputError
-from gpcalc.cli.structures import read_frame, read_frames
 
 CRYSTAL = Atoms("Si2O2Cl", cell=[5, 6, 7, 90, 90, 80], pbc=True)
 CRYSTAL.set_scaled_positions([(0, 0, 0), (0.5, 0.5, 0.5), (0.25, 0.25, 0.1), (0.75, 0.7, 0.6), (0.1, 0.6, 0.3)])
@@ -25,6 +23,8 @@ FILES = {
     "POSCAR": ("vasp", {}),
     "a.cif": ("cif", {}),
     "a.pdb": ("proteindatabank", {}),
+    "a.gro": ("gromacs", {}),
+    "a.in": ("espresso-in", {"pseudopotentials": dict.fromkeys(["Si", "O", "Cl"], "x.upf")}),
     "a.data": ("lammps-data", {"masses": True}),
 }
 HABITS = {
@@ -48,22 +48,12 @@ def text_of(kind, atoms=CRYSTAL, **options):
     return file.getvalue().decode() if kind == "cif" else file.getvalue()
 
 
-@pytest.fixture
-def read(tmp_path):
-    def frames(name, content, one=False, **given):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        args = dict.fromkeys(["format", "elements", "charge", "spin", "frame"]) | given
-        return (read_frame if one else lambda a: list(read_frames(a)))(argparse.Namespace(file=tmp_path / name, **args))
-
-    return frames
-
-
 @pytest.mark.parametrize("habit", HABITS)
 @pytest.mark.parametrize("name", FILES)
 def test_habits(read, name, habit):
     (atoms,) = read(*HABITS[habit](name, text_of(FILES[name][0], **FILES[name][1])))
     assert str(atoms.symbols) == "Si2O2Cl"
-    np.testing.assert_allclose(atoms.positions, CRYSTAL.positions, atol=1e-3)
+    np.testing.assert_allclose(atoms.positions, CRYSTAL.positions, atol=6e-3 if name == "a.gro" else 1e-3)
     np.testing.assert_allclose(atoms.cell, CRYSTAL.cell[:] * (name != "a.xyz"), atol=1e-3)
 
 

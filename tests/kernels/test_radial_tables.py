@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from ase import units
 from ase.build import bulk
 from ase.data import chemical_symbols
 
@@ -104,12 +105,12 @@ def test_the_stress_of_dense_metals(pooled, model):
 @pytest.mark.filterwarnings("ignore:atoms .* apart")
 @pytest.mark.parametrize("model", ["sevennet-0", "sevennet-l3i5"])
 def test_the_stress_of_every_element_across_volumes(model):
-    """From expanded cells down to a pressure of 50 GPa. Beyond it, float32's own rounding reaches the bar."""
+    """Around each element's own volume, up to 50 GPa. Beyond that, float32's own rounding reaches the bar."""
     with GPCalculator(model, workers=1) as single, GPCalculator(model, workers=1, dtype="float64") as double:
         for symbol in (chemical_symbols[number] for number in [*range(1, 84), *range(89, 95)]):
-            for kind in ("bcc", "fcc", "hcp"):
-                for volume in np.geomspace(60, 6, 7):
-                    atoms = perfect_cell(symbol, kind, volume)
-                    if abs(exact := double.get_stress(atoms)).max() > 0.31:
-                        break
-                    assert abs(single.get_stress(atoms) - exact).max() < STRESS_BAR, (symbol, kind, volume)
+            volumes = np.geomspace(5.5, 130, 22)
+            own = min(volumes, key=lambda volume: double.get_potential_energy(perfect_cell(symbol, "fcc", volume)))
+            for kind, share in itertools.product(("bcc", "fcc", "hcp"), (0.87, 1, 1.25)):
+                atoms = perfect_cell(symbol, kind, share * own)
+                if abs(exact := double.get_stress(atoms)).max() < 50 * units.GPa:
+                    assert abs(single.get_stress(atoms) - exact).max() < STRESS_BAR, (symbol, kind, share)

@@ -10,10 +10,11 @@ from ase import Atoms
 from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 
 from gpcalc.cli.formats.elements import NO_ELEMENTS, GivenElements
-from gpcalc.errors import InputError
+from gpcalc.errors import InputError, warn
 
 # For each atom style, the number of columns without image flags, and which of them is the type.
 _STYLES = {"atomic": (5, 1), "charge": (6, 1), "molecular": (6, 2), "full": (7, 2)}
+_BOX_WORD = re.compile(r"[pfsm]{2}|xy|xz|yz|abc|origin")
 _MASS_TOLERANCE = 0.015  # covers older tables of weights, and tells a united CH₂ (14.027) from nitrogen
 
 
@@ -21,8 +22,14 @@ def is_data_file(head: str) -> bool:
     return bool(re.search(r"(?m)^\s*\d+\s+atoms\b", head) and re.search(r"(?m)^[^#]*\b(xlo\s+xhi|avec)\b", head))
 
 
-def without_mass_column(line: str) -> str:
-    """Of a dump. ASE would guess elements from its masses, and older releases then forget the types."""
+def is_dump(head: str) -> bool:
+    return head.lstrip().startswith("ITEM:")
+
+
+def tidy_dump_line(line: str) -> str:
+    """ASE would guess elements from a column of masses, and older releases then forget the types."""
+    if line.startswith("ITEM: BOX BOUNDS") and not all(map(_BOX_WORD.fullmatch, line.split()[3:])):
+        raise InputError(f"the line {line.strip()[:60]!r} does not say which directions are periodic")
     return re.sub(r"\bmass\b", "ignored", line) if line.startswith("ITEM: ATOMS") else line
 
 
@@ -102,7 +109,9 @@ def frames(path: Path, kind: str, given: GivenElements) -> Iterator[Atoms]:
     with path.open(errors="replace") as file:
         columns = next((line.split() for line in file if line.startswith("ITEM: ATOMS")), [])
     for atoms in ase.io.iread(str(path), ":", format=kind):
-        if "element" in columns:
+        if "element" in columns and not (given.of_types and "type" in atoms.arrays):
+            if set(atoms.symbols) == {"C"} and len(np.unique(atoms.arrays.get("type", ()))) > 1:
+                warn("every atom type is carbon, as LAMMPS writes when it is given no elements; --elements names them")
             names = {number: chemical_symbols[number] for number in np.unique(atoms.numbers).tolist()}
             yield _renamed(atoms, atoms.numbers, names)
         else:

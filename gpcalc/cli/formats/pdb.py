@@ -31,6 +31,8 @@ def frames(lines: Iterable[str], given: GivenElements) -> Iterator[Atoms]:
         elif line.startswith(("END", "MODEL")) and rows:
             yield from _frame(header.values(), rows, given)
             rows = []
+        elif re.match(r"(?i)(?![A-Z]{3}|#).{0,8}(ATOM|HETATM|CRYST1)|(ATOM|HETATM|CRYST1)", line):
+            raise InputError(f"the line {line.rstrip()[:40]!r} must begin with its record's name, in capitals")
     if rows:
         yield from _frame(header.values(), rows, given)
 
@@ -107,7 +109,7 @@ def _one_conformer(model: gemmi.Model) -> list[gemmi.CRA]:
             shares[place.chain.name, str(place.residue.seqid)].setdefault(place.atom.altloc, place.atom.occ)
     if not any(len(by_letter) > 1 for by_letter in shares.values()):
         return places
-    warn(f"{len(shares):,} residues have alternate locations; of each, the most occupied is taken")
+    warn(f"it has alternate locations in {len(shares):,} of its residues; of each, the most occupied is taken")
     best = {key: max(by_letter, key=by_letter.__getitem__) for key, by_letter in shares.items()}
     return [
         place
