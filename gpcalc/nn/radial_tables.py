@@ -19,7 +19,7 @@ from gpcalc.parallel.workspace import dtype_name
 
 _ORDERS = {"float32": (4, 6, 8), "float64": (6, 8, 10)}  # a higher one needs fewer rows, and more time per edge
 _TOLERANCES = {"float32": 3e-5, "float64": 1e-7}  # the relative error per Å of the slope, before its correction
-_TYPICAL_BOND, _MOST_LENIENT = 2.2, 2.0  # Å at which float32's tolerance holds, and its largest factor closer in
+_TYPICAL_BOND = 2.2  # Å; further out, float32's tolerance tightens
 _MOST_TABLES = 64  # element sets whose tables are kept
 _MOST_SPLINES = 300  # kept, at about 0.2 MB each; the scales of 89 elements are fewer
 _SAMPLES = 3  # scales from which the size of all tables is foretold
@@ -103,7 +103,7 @@ class RadialTables:
             if self.dtype == "float64":
                 return np.full_like(distances, _TOLERANCES["float64"] / self._limits.strictness)
             # An atom's neighbours at a distance grow with its square, and in a crystal their errors add up.
-            return _TOLERANCES["float32"] * np.minimum((_TYPICAL_BOND / distances) ** 2, _MOST_LENIENT)
+            return _TOLERANCES["float32"] * np.minimum((_TYPICAL_BOND / distances) ** 2, 1)
 
         envelope = self._exact.envelope
         try:

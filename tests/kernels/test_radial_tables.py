@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 from ase import units
-from ase.build import bulk
-from ase.data import chemical_symbols
 
+from benchmarks.stress import cells, perfect_cell
 from gpcalc import GPCalculator
 from gpcalc.kernels.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.gate import Activation
@@ -86,12 +85,6 @@ def test_kept_tables_stay_within_the_budget_and_come_back_the_same():
     assert again is not first and all(map(np.array_equal, again.arrays, first.arrays))
 
 
-def perfect_cell(symbol, kind, volume):
-    atoms = bulk(symbol, kind, a=3.0)
-    atoms.set_cell(atoms.cell * (volume * len(atoms) / atoms.cell.volume) ** (1 / 3), scale_atoms=True)
-    return atoms
-
-
 @pytest.mark.parametrize("model", ["sevennet-0", "sevennet-l3i5"])
 def test_the_stress_of_dense_metals(pooled, model):
     single, double = pooled(model, workers=2, dtype="float32"), pooled(model, workers=1, dtype="float64")
@@ -105,12 +98,11 @@ def test_the_stress_of_dense_metals(pooled, model):
 @pytest.mark.filterwarnings("ignore:atoms .* apart")
 @pytest.mark.parametrize("model", ["sevennet-0", "sevennet-l3i5"])
 def test_the_stress_of_every_element_across_volumes(model):
-    """Around each element's own volume, up to 50 GPa. Beyond that, float32's own rounding reaches the bar."""
+    """Beyond 50 GPa, or below 6 Å³ per atom, float32's rounding alone reaches the bar, on plain kernels too."""
     with GPCalculator(model, workers=1) as single, GPCalculator(model, workers=1, dtype="float64") as double:
-        for symbol in (chemical_symbols[number] for number in [*range(1, 84), *range(89, 95)]):
-            volumes = np.geomspace(5.5, 130, 22)
-            own = min(volumes, key=lambda volume: double.get_potential_energy(perfect_cell(symbol, "fcc", volume)))
-            for kind, share in itertools.product(("bcc", "fcc", "hcp"), (0.87, 1, 1.25)):
-                atoms = perfect_cell(symbol, kind, share * own)
-                if abs(exact := double.get_stress(atoms)).max() < 50 * units.GPa:
-                    assert abs(single.get_stress(atoms) - exact).max() < STRESS_BAR, (symbol, kind, share)
+        checked = 0
+        for share, atoms in cells(double, (0.87, 1, 1.25)):
+            if abs(exact := double.get_stress(atoms)).max() < 50 * units.GPa and atoms.cell.volume > 6 * len(atoms):
+                assert abs(single.get_stress(atoms) - exact).max() < STRESS_BAR, (atoms, share)
+                checked += 1
+    assert checked > 700
