@@ -71,8 +71,9 @@ def _take_up(args: argparse.Namespace, stored: Checkpoint) -> tuple[Atoms, dict[
     if not (isinstance(notes, dict) and {"options", "ramp_steps"} <= notes.keys()):
         raise InputError(f"{args.output} was made by a script, and only that can resume it")
     for name, value in notes["options"].items():
-        if name == "model" and args.model is not None:  # it may have moved; its checksum is compared later
-            notes["options"][name] = args.model
+        # The model may have moved, or need more trust from a later gpcalc. Its checksum is compared later.
+        if name in ("model", "trust_checkpoint") and getattr(args, name) is not None:
+            notes["options"][name] = getattr(args, name)
         elif getattr(args, name) not in (None, value):
             raise InputError(f"--{name.replace('_', '-')} was {value} in this run, and cannot change on a resume")
     step = stored.header["step"]

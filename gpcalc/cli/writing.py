@@ -16,10 +16,11 @@ import ase.db
 import ase.io
 import numpy as np
 from ase import Atoms
+from ase.constraints import FixAtoms, FixCartesian
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 from ase.io.trajectory import TrajectoryWriter
 
-from gpcalc.errors import InputError
+from gpcalc.errors import InputError, warn
 from gpcalc.runtime.files import replacing
 
 Writer = Callable[[Atoms], Any]
@@ -56,6 +57,9 @@ def format_with_results(path: Path) -> str:
 def write_extxyz(file: TextIO, frame: Atoms) -> None:
     """Its columns are split at spaces, and its entries share one line."""
     fitted = frame.copy()
+    fitted.constraints = [item for item in frame.constraints if isinstance(item, FixAtoms | FixCartesian)]
+    for name in {type(item).__name__ for item in frame.constraints if item not in fitted.constraints}:
+        warn(f"extxyz cannot hold the constraint {name}, so the output lacks it; a .traj file would keep it")
     fitted.calc = frame.calc
     for name, values in frame.arrays.items():
         values = values.reshape(len(frame), -1) if values.ndim > 2 else values

@@ -251,6 +251,8 @@ def test_quantum_espresso_input(read, system, cards, cell):
         ("a.pdb", pdb_atom(" C", "X", 1) + " " + pdb_atom(" O", "X", 2), "must begin with its record's name"),
         ("a.txt", "ITEM: TIMESTEP \n0\nITEM: BOX BOUNDS pp p? pp\n", "which directions are periodic"),
         ("a.gro", gro("LIG CA O"), "CA .* either of two elements.*--elements CA=C"),
+        ("a.gro", gro("CO2 CO O1 O2"), "CO .* either of two elements"),
+        ("a.pdb", pdb_atom("  NA", "LIG", 0) + pdb_atom("   O", "LIG", 2), "NA .* either of two elements"),
         ("a.gro", gro("DPPC GL1 X2"), "'GL1' names no element"),
         ("a.gro", "t\n1\n1SOL OW 1 0.1 0.22 0.333\n1 1 1\n", "fixed columns"),
         ("POSCAR", vasp4("B2 NiAl", 1, 1), "no line of elements.*--elements"),

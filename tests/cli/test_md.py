@@ -107,7 +107,7 @@ def test_a_run_is_never_overwritten_or_changed_unasked(emt, gpcalc, refusal):
     assert "is at step 10, past --steps 5" in refusal("md -o run --resume --steps 5")
     assert before == {path: path.read_bytes() for path in before} and len(before) == 4
 
-    gpcalc("md run/final.extxyz -o run --resume --steps 15")
+    gpcalc("md run/final.extxyz -o run --resume --steps 15 --trust-checkpoint")
     gpcalc("md POSCAR -o run --resume --steps 20")
     frames = ase.io.read("run/trajectory.traj", ":")
     assert len(frames) == 5 and not frames[-1].positions[0].any() and frames[-1].get_temperature() > 10

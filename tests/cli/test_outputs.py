@@ -13,6 +13,7 @@ import pytest
 from ase import Atoms
 from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
+from ase.constraints import FixScaled
 
 pytestmark = pytest.mark.usefixtures("shared_pool")
 
@@ -104,3 +105,13 @@ def test_a_charge_or_spin_that_the_model_ignores_is_named(gpcalc, command):
     gpcalc(f"{command} in.xyz -o out --charge -1")
     assert "sevennet-0 does not read a charge, so --charge has no effect" in gpcalc.said
     assert "the spin in the file has no effect" in gpcalc.said and "Read in.xyz, frame 0 of 1: HO" in gpcalc.said
+
+
+def test_a_constraint_that_the_output_cannot_hold_is_named(gpcalc):
+    atoms = bulk("Si")
+    atoms.set_constraint(FixScaled(0, [True, True, False]))
+    atoms.write("POSCAR")
+    gpcalc("run POSCAR -o out.xyz")
+    assert "cannot hold the constraint FixScaled" in gpcalc.said
+    gpcalc("run POSCAR -o out.traj")
+    assert "warning" not in gpcalc.said and isinstance(ase.io.read("out.traj").constraints[0], FixScaled)

@@ -86,6 +86,8 @@ def _sites(block: cif.Block, given: GivenElements) -> Atoms:
     flags = _column(block, "_atom_site_calc_flag") or [""] * len(names)
     real = [index for index, flag in enumerate(flags) if flag != "dum"]
     sites = atoms_of([given.of_name(names[n]) or _symbol(names[n], not types, formula) for n in real])
+    if labels := _column(block, "_atom_site_label"):
+        sites.arrays["atomtypes"] = np.array(labels)[real]
     if (shares := _reals(block, "_atom_site_occupancy", default=1)) and min(shares[n] for n in real) < 0.999:
         raise InputError("it has partly occupied sites: make an ordered structure from it first")
 

@@ -71,7 +71,7 @@ def element_of_atom(
     letters = letters_of(name)
     two, one = letters[:2].capitalize(), letters[:1].upper()
     ion = _CHARMM_IONS.get(letters.upper(), letters.capitalize())
-    if ion in SYMBOLS and letters.upper() == letters_of(residue).upper() and len(letters) > 1:
+    if ion in SYMBOLS and residue.upper().rstrip("+-") in (letters.upper(), name.upper().rstrip("+-")):
         return ion
 
     known = gemmi.find_tabulated_residue(residue.upper())

@@ -6,9 +6,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from ase.io.espresso import read_fortran_namelist
+from ase.io.espresso import read_fortran_namelist, units
 
 from gpcalc.errors import InputError
+
+_BOHR = units["Bohr"]  # as that reader has it
 
 
 def is_input(head: str) -> bool:
@@ -23,6 +25,8 @@ def tidy_lines(lines: Iterable[str]) -> Iterator[str]:
     }
     if "space_group" in system:
         raise InputError("it gives its atoms by space_group: list all of them, or read pw.x's output")
+    if "a" in system and "celldm(1)" not in system:  # older releases of ASE overlook A
+        text = re.sub(r"(?i)\bibrav\b", f"celldm(1) = {system['a'] / _BOHR!r}, ibrav", text)
     if not (lattice := system.get("ibrav")):
         yield text
         return

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
 
@@ -42,12 +42,14 @@ def _frame(header: Iterable[str], rows: list[str], given: GivenElements) -> Iter
     if len(real) < len(rows):
         warn(f"{len(rows) - len(real):,} virtual sites of water are left out, since they are not atoms")
     is_aligned = any(row[12:13] == " " for row in real)
+    sizes = Counter(row[17:27] for row in real)  # of residues
 
     @cache
-    def element(name: str, residue: str) -> str:
+    def element(name: str, residue: str, alone: bool) -> str:
         """By the format's rule " CA " is an α carbon and "CA  " calcium, but not every program keeps to it."""
         two_letters = name[0].isalpha() and not (name[0] == "H" and name[3] != " ")
-        return element_of_atom(name.strip(), residue, given, two_letters=two_letters if is_aligned else None)
+        keeps_to_it = is_aligned and name[1] != " "
+        return element_of_atom(name.strip(), residue, given, alone, two_letters if keeps_to_it else None)
 
     text = list(header)
     for line in text:
@@ -55,8 +57,9 @@ def _frame(header: Iterable[str], rows: list[str], given: GivenElements) -> Iter
             _check_columns(line, [6, 15, 24, 33, 40, 47, 54])
     for row in real:
         _check_columns(row, [30, 38, 46, 54])
-        stated = row[76:78].strip().capitalize()
-        name = stated if stated in SYMBOLS or stated == "D" else element(row[12:16], row[17:21].strip())
+        name = row[76:78].strip().capitalize()
+        if name not in SYMBOLS and name != "D":
+            name = element(row[12:16], row[17:21].strip(), sizes[row[17:27]] == 1)
         text.append(f"{row.rstrip():76.76}{name.upper():>2}\n")
     try:
         structure = gemmi.read_pdb_string("".join(text).encode("ascii", "replace"))
