@@ -5,6 +5,7 @@ import json
 import warnings
 
 import ase.io
+import gemmi
 import numpy as np
 import pytest
 from ase import Atoms, units
@@ -136,6 +137,20 @@ def test_a_pdbs_space_group(read):
     assert_same_atoms(*read("a.pdb", cryst1(5.64, "F m -3 m") + already_whole), salt)
 
 
+def test_mmcif_and_copies_by_mtrix(read):
+    text = cryst1(20, "P -1") + pdb_atom(" O", "HOH", 1, 2, 3, element="O")
+    structure = gemmi.read_pdb_string(text)
+    structure.setup_entities()
+    expected = Atoms("O2", [(1, 2, 3), (-1, -2, -3)], cell=[20] * 3, pbc=True)
+    assert_same_atoms(*read("a.cif", structure.make_mmcif_document().as_string()), expected)
+    rows = [(1, 0, 0, 5), (0, 1, 0, 0), (0, 0, 1, 0)]
+    shift = "".join(
+        f"MTRIX{n}   2{a:10.6f}{b:10.6f}{c:10.6f}     {t:10.5f}\n" for n, (a, b, c, t) in enumerate(rows, 1)
+    )
+    expected += Atoms("O2", [(6, 2, 3), (-6, -2, -3)])
+    assert_same_atoms(*read("a.pdb", shift + text), expected)
+
+
 def test_a_pdbs_alternate_locations_frames_and_ions(read):
     rows = [pdb_atom(" N", "SER", 5), pdb_atom(" OG", "SER", 1, place="A", occupancy=0.3)]
     with pytest.warns(GPCalcWarning, match="alternate locations"):
@@ -190,7 +205,7 @@ def test_extxyz_keys_in_any_case(read):
 def lammps(*rows, more=""):
     box = "".join(f"0 9 {axis}lo {axis}hi\n" for axis in "xyz")
     return (
-        f"title\n\n2 atoms\n2 atom types\n{box}\nMasses\n\n1 22.99\n2 35.45\n\nAtoms\n\n"
+        f"Atoms of salt\n\n2 atoms\n2 atom types\n{box}\nMasses\n\n1 22.99\n2 35.45\n\nAtoms\n\n"
         + "\n".join(rows)
         + f"\n{more}"
     )
@@ -259,6 +274,7 @@ def test_quantum_espresso_input(read, system, cards, cell):
         ("POSCAR", vasp4("TiO2", 4, 2), "no line of elements"),
         ("a.xyz", "1\nProperties=species:S:1:xyz:R:3\nH 0 0 1\n", "no column pos"),
         ("a.data", lammps("1 1 2 1 2 3", "2 2 1 4 2 3"), "both charge and molecular: name it"),
+        ("a.data", lammps("1 1 2 1 1 2 3", "2 2 1 1 4 2 3").replace("Atoms\n", "Atoms # sphere\n"), "style is sphere"),
         ("a.in", espresso("ibrav=-13, A=3"), "ibrav=-13 is not supported"),
     ],
     ids=lambda value: value[:12],

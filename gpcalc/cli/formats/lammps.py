@@ -14,6 +14,7 @@ from gpcalc.errors import InputError, warn
 
 # For each atom style, the number of columns without image flags, and which of them is the type.
 _STYLES = {"atomic": (5, 1), "charge": (6, 1), "molecular": (6, 2), "full": (7, 2)}
+_OTHER_STYLES = ("body", "dipole", "ellipsoid", "hybrid", "line", "peri", "sphere", "spin", "template", "tri")
 _BOX_WORD = re.compile(r"[pfsm]{2}|xy|xz|yz|abc|origin")
 _MASS_TOLERANCE = 0.015  # covers older tables of weights, and tells a united CH₂ (14.027) from nitrogen
 
@@ -49,6 +50,8 @@ def _style(text: str) -> str:
     comment = re.search(r"(?m)^[ \t]*Atoms[ \t]*#[ \t]*(\w+)", text)
     if comment and comment[1] in (*_STYLES, "angle", "bond"):
         return comment[1]
+    if comment and comment[1] in _OTHER_STYLES:
+        raise InputError(f"its atom style is {comment[1]}, and gpcalc reads {', '.join(_STYLES)}")
     rows, count = _rows(text, "Atoms"), re.search(r"(?m)^\s*(\d+)\s+atom\s+types", text)
     types = {*map(str, range(1, 1 + int(count[1] if count else 0))), *_section(text, "Atom Type Labels").values()}
 
@@ -96,7 +99,7 @@ def _renamed(atoms: Atoms, types: np.ndarray, names: dict[int, str]) -> Atoms:
 
 def frames(path: Path, kind: str, given: GivenElements) -> Iterator[Atoms]:
     if kind == "lammps-data":
-        text = path.read_text(errors="replace")
+        text = path.read_text(errors="replace").partition("\n")[2]  # the title may say anything
         names = {} if given.of_types else _elements_of_types(text)
         atoms = ase.io.read(path, format=kind, atom_style=_style(text))
         assert isinstance(atoms, Atoms)
