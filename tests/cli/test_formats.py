@@ -133,6 +133,7 @@ def test_a_pdbs_space_group(read):
     salt = bulk("NaCl", "rocksalt", 5.64, cubic=True)
     sites = pdb_atom("NA", "SLT", 0, element="NA") + pdb_atom("CL", "SLT", 2.82, 2.82, 2.82, element="CL")
     assert_same_atoms(*read("a.pdb", cryst1(5.64, "F m -3 m") + sites), salt)
+    assert_same_atoms(*read("a.pdb", f"CRYST1 5.64 5.64 5.64 90 90 90 F m -3 m   4\n{sites}"), salt)
     already_whole = "".join(pdb_atom(atom.symbol, "SLT", *atom.position, element=atom.symbol) for atom in salt)
     assert_same_atoms(*read("a.pdb", cryst1(5.64, "F m -3 m") + already_whole), salt)
 
@@ -167,6 +168,7 @@ def test_gro(read):
     assert str(first.symbols) == str(second.symbols) == "OH2NaClZnCaNaCHCNCClBrNa"
     np.testing.assert_allclose([first.positions[:, 2], second.positions[:, 2]], [np.arange(16)] * 2)
     np.testing.assert_allclose(second.cell, [(10, 0, 0), (4, 20, 0), (5, 6, 30)])
+    assert str(read("a.gro", gro("HSD CA ND1", "NALA CA HA", "LYSH CE"))[0].symbols) == "CNCHC"
     assert str(read("a.gro", gro("LIG CA1 CA2 O"), elements=["ca=C"])[0].symbols) == "C2O"
     with pytest.warns(GPCalcWarning, match="1 virtual sites"):
         assert str(read("a.gro", gro("SOL OW HW1 HW2 MW"))[0].symbols) == "OH2"

@@ -20,6 +20,9 @@ _ORGANIC = "HCNOPS"
 _NEVER_ORGANIC = ("Cl", "Cu", "Si")
 _ALSO_ATOM_TYPES = ("Ho", "Os")  # even when written so: a hydroxyl's hydrogen, and a surface's oxygen
 _WATER = re.compile(r"SOL|WAT|HOH|DOD|OPC|SPCE?|TIP\w*|T[345]P\w*|HO[45]")
+_FORCE_FIELD_RESIDUE = re.compile(
+    r"[NC]?(H[IS][DEP]|CY[MX]|ASH|GLH|LYN)|ACE|NME|NMA|ADE|CYT|GUA|THY|URA|[DR][ACGTU][35]?"
+)
 _VIRTUAL_SITE = re.compile(r"(M|MW|OM|EPW?|LP)\d*")
 
 
@@ -64,6 +67,17 @@ def is_virtual_site(name: str, residue: str) -> bool:
     return bool(_WATER.fullmatch(residue.upper()) and _VIRTUAL_SITE.fullmatch(name.upper()))
 
 
+def _is_biological(residue: str) -> bool:
+    if _WATER.fullmatch(residue) or _FORCE_FIELD_RESIDUE.fullmatch(residue):
+        return True
+    # Force fields mark a chain's ends and protonation states with a fourth letter, as in NALA and LYSH.
+    names = (residue[:3], residue[1:]) if len(residue) == 4 else (residue,)
+    return any(
+        known and (known.is_amino_acid() or known.is_nucleic_acid())
+        for known in map(gemmi.find_tabulated_residue, names)
+    )
+
+
 def element_of_atom(
     name: str, residue: str, given: GivenElements, alone: bool = False, two_letters: bool | None = None
 ) -> str:
@@ -74,15 +88,12 @@ def element_of_atom(
     if ion in SYMBOLS and residue.upper().rstrip("+-") in (letters.upper(), name.upper().rstrip("+-")):
         return ion
 
-    known = gemmi.find_tabulated_residue(residue.upper())
-    in_biomolecule = bool(
-        _WATER.fullmatch(residue.upper()) or (known and (known.is_amino_acid() or known.is_nucleic_acid()))
-    )
+    in_biomolecule = _is_biological(residue.upper())
     if in_biomolecule and one and one in _ORGANIC and two not in ("Se", *_NEVER_ORGANIC) and not two_letters:
         return one
     if chosen := given.of_name(name):
         return chosen
-    if alone and ion in SYMBOLS:
+    if alone and ion in SYMBOLS and not name[-1].isdigit():  # PO4 and NH4 stand for groups
         return ion
 
     if len(two) < 2 or two not in SYMBOLS:

@@ -51,12 +51,10 @@ def _frame(header: Iterable[str], rows: list[str], given: GivenElements) -> Iter
         keeps_to_it = is_aligned and name[1] != " "
         return element_of_atom(name.strip(), residue, given, alone, two_letters if keeps_to_it else None)
 
-    text = list(header)
-    for line in text:
-        if line.startswith("CRYST1"):
-            _check_columns(line, [6, 15, 24, 33, 40, 47, 54])
+    text = [_aligned_cell(line) if line.startswith("CRYST1") else line for line in header]
     for row in real:
-        _check_columns(row, [30, 38, 46, 54])
+        if not _has_numbers(row, [30, 38, 46, 54]):
+            raise InputError(f"the line {row.strip()[:60]!r} does not have its numbers in PDB's fixed columns")
         name = row[76:78].strip().capitalize()
         if name not in SYMBOLS and name != "D":
             name = element(row[12:16], row[17:21].strip(), sizes[row[17:27]] == 1)
@@ -68,10 +66,20 @@ def _frame(header: Iterable[str], rows: list[str], given: GivenElements) -> Iter
     yield from models_of(structure)
 
 
-def _check_columns(line: str, bounds: list[int]) -> None:
+def _aligned_cell(line: str) -> str:
+    """People type this line by hand, and miss its columns."""
+    if not _has_numbers(line, [6, 15, 24, 33, 40, 47, 54]):
+        found = re.fullmatch(r"CRYST1" + r"\s+(\d+\.?\d*)" * 6 + r" *(.{0,11}?)(?:  .*)?\s*", line)
+        if not found:
+            raise InputError(f"the line {line.strip()[:60]!r} does not give three lengths and three angles")
+        a, b, c, alpha, beta, gamma = map(float, found.groups()[:6])
+        line = f"CRYST1{a:9.3f}{b:9.3f}{c:9.3f}{alpha:7.2f}{beta:7.2f}{gamma:7.2f} {found[7]}\n"
+    return line
+
+
+def _has_numbers(line: str, bounds: list[int]) -> bool:
     """gemmi takes what it can from a number's columns, and zero if they hold none."""
-    if not all(_COORDINATES.fullmatch(line[start:stop]) for start, stop in itertools.pairwise(bounds)):
-        raise InputError(f"the line {line.strip()[:60]!r} does not have its numbers in PDB's fixed columns")
+    return all(_COORDINATES.fullmatch(line[start:stop]) for start, stop in itertools.pairwise(bounds))
 
 
 def models_of(structure: gemmi.Structure) -> Iterator[Atoms]:
