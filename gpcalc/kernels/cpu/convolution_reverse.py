@@ -155,11 +155,14 @@ class _Reverse:
         values = [edges.basis(edge, k) for k in range(order)]
         slopes = {k: edges.slope_basis(edge, k) for k in slope_rows(order, code.dtype)}
         window = edges.window(edge, sweep.source)
+        keeps_digits = code.dtype == "float32" and order > 4  # long polynomials round too much for the plain sum
         with sweep.each() as (channel, record):
             for path in paths:
                 controls = {k: edges.table.control(window + channel, path, k) for k in slopes}
                 sweep.store(record, path, "weight", code.dot([controls[k] for k in range(order)], values))
-                sweep.store(record, path, "slope", code.dot(list(controls.values()), list(slopes.values())))
+                if keeps_digits:  # the slopes sum to zero, so the first row may be taken from the others
+                    controls = {k: control - controls[0] for k, control in controls.items() if k}
+                sweep.store(record, path, "slope", code.dot(list(controls.values()), [slopes[k] for k in controls]))
 
     def _gradient_row(self, edge: Value) -> Pointer:
         return self.by_feature + self.targets.load(self.edges.first + edge).to("i64") * width(self.spec.inputs)
