@@ -16,12 +16,13 @@ from typing import Any, TextIO
 
 import ase.io
 import numpy as np
-from ase import Atoms, units
+from ase import Atoms
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 
 from gpcalc.cli.formats import cif, espresso, gro, lammps, pdb, poscar, xyz
 from gpcalc.cli.formats.elements import GivenElements
 from gpcalc.errors import InputError
+from gpcalc.runs.outputs import density
 
 _OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _HEAD = 1 << 16  # characters from which the format is told
@@ -162,5 +163,5 @@ def describe(atoms: Atoms) -> str:
         axes = " and ".join(axis for axis, periodic in zip("abc", atoms.pbc, strict=True) if periodic)
         facts.append(f"periodic along {axes} only" if axes else "not periodic")
     if atoms.cell.volume:
-        facts.append(f"{atoms.get_masses().sum() / atoms.cell.volume * 1e27 / units.kg:.4g} g/cm³")
+        facts.append(f"{density(atoms):.4g} g/cm³")
     return ", ".join(facts)

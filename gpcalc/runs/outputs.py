@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ase import units
+from ase import Atoms, units
 from ase.io.trajectory import TrajectoryWriter
 from ase.md.md import MolecularDynamics
 
@@ -54,13 +54,18 @@ def write_frame(folder: Path, dynamics: MolecularDynamics) -> dict[str, Any]:
         return {TRAJECTORY: path.stat().st_size, "head": file.read(_HEAD).hex()}
 
 
+def density(atoms: Atoms) -> float:
+    """In g/cm³."""
+    return atoms.get_masses().sum() / atoms.cell.volume * 1e27 / units.kg
+
+
 def write_row(folder: Path, dynamics: MolecularDynamics) -> dict[str, Any]:
     atoms = dynamics.atoms
     potential, kinetic = atoms.get_potential_energy(), atoms.get_kinetic_energy()
     values = [dynamics.get_time() / (1000 * units.fs), atoms.get_temperature(), potential, kinetic, potential + kinetic]
     if atoms.cell.volume and "stress" in atoms.calc.implemented_properties:
         pressure = -atoms.get_stress(include_ideal_gas=True)[:3].mean() / units.GPa
-        values += [pressure, atoms.cell.volume, atoms.get_masses().sum() / atoms.cell.volume * 1e27 / units.kg]
+        values += [pressure, atoms.cell.volume, density(atoms)]
     cells = [str(dynamics.nsteps), *(f"{value:.12g}" for value in values)]
     with (folder / LOG).open("a") as file:
         file.write(f"{COLUMNS}\n" * (file.tell() == 0) + ",".join(cells + [""] * (9 - len(cells))) + "\n")
