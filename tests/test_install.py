@@ -9,6 +9,7 @@ import venv
 import pytest
 
 from tests.helpers import CHECKOUT
+from tests.oracles import SHARED
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -44,6 +45,7 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
 
     # These lean most on ASE's insides. Without its copy of the package, they import the installed one.
     shutil.rmtree(source / "gpcalc")
+    (source.parent / SHARED.name).symlink_to(SHARED)  # they look for it beside their checkout
     run(*install, "hypothesis", "pytest", "pytest-timeout")
     files = (
         "test_runs.py",
