@@ -61,8 +61,10 @@ def _store_messages(edges: ReceiverEdges, formulas: dict[Path, list[Expr]], mess
 
     def store(chosen: list[Path], first: Value, ways: int, lanes: int) -> None:
         vectors = [first + way * lanes for way in range(ways)]
-        for group in _register_groups(chosen, room[ways]):
-            sums = _sum_messages(edges, {path: formulas[path] for path in group}, vectors, lanes, target.roomy)
+        for number, group in enumerate(_register_groups(chosen, room[ways])):
+            prefetches = number == 0 and channels > ways * lanes  # later groups read the same features
+            own = {path: formulas[path] for path in group}
+            sums = _sum_messages(edges, own, vectors, lanes, target.roomy, prefetches)
             for (path, way, component), running in sums.items():
                 message.store(vectors[way] + spec.message_offsets(path)[component], running.get().resize(lanes))
 
@@ -84,7 +86,12 @@ def _terms(components: list[Expr]) -> list[tuple[int, Expr]]:
 
 
 def _sum_messages(
-    edges: ReceiverEdges, formulas: dict[Path, list[Expr]], vectors: list[Value], lanes: int, roomy: bool
+    edges: ReceiverEdges,
+    formulas: dict[Path, list[Expr]],
+    vectors: list[Value],
+    lanes: int,
+    roomy: bool,
+    prefetches: bool,  # the features of the channels that come next
 ) -> dict[tuple[Path, int, int], Variable]:
     """Sums over a receiver's edges, by path, vector of channels and component."""
     code, source, ways = edges.code, next(iter(formulas)).source, range(len(vectors))
@@ -92,8 +99,9 @@ def _sum_messages(
     keep = cache if roomy else lambda load: load
     with code.loop(0, edges.degree) as edge:
         geometry, sender = edges.geometry(edge), edges.sender(edge) + vectors[0]
-        for column in edges.spec.feature_columns(source):  # the channels that come next
-            (sender + (column + len(vectors) * lanes)).prefetch(len(vectors) * lanes)
+        if prefetches:
+            for column in edges.spec.feature_columns(source):
+                (sender + (column + len(vectors) * lanes)).prefetch(len(vectors) * lanes)
         window, basis = edges.window(edge, source) + vectors[0], keep(partial(edges.basis, edge))
         features = [
             {node: keep(load) for node, load in edges.feature_loads(sender + way * lanes, source, lanes).items()}

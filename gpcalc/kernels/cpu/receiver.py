@@ -21,7 +21,7 @@ L1_BUDGET = 24_000  # bytes of a receiver's coupled adjoints that one sweep over
 def scratch_values(spec: ConvolutionSpec, order: int, lanes: int) -> tuple[int, int]:
     """An upper bound on the scratch, in reals, that either kernel needs: a fixed part, and one per neighbour."""
     entries = sum(spec.inputs[p.source].irrep.size * max(p.output.size, 2 * p.degree + 1) for p in spec.paths)
-    per_edge = 3 + entries + (4 + lanes) * (spec.max_degree + 1) ** 2 + 2 * (order + 4 + len(spec.inputs))
+    per_edge = 3 + entries + (4 + lanes) * (spec.max_degree + 1) ** 2 + 2 * (order + 5 + len(spec.inputs))
     return lanes * (per_edge + entries + 2 * len(spec.paths)) + L1_BUDGET, per_edge
 
 
@@ -44,28 +44,17 @@ class ReceiverEdges:
         """Evaluate `geometry` and fill the records of a receiver's edges. Returns the scratch that is left."""
         code, lanes = self.code, self.code.lanes
         self._slots = {node: slot for slot, node in enumerate(dict.fromkeys(VECTOR + geometry))}
-        self._places = ["geometry", "sender", *sources]
+        self._places = ["geometry", "sender", "interval", *sources]
         self._stride = self._first_address + len(self._places) * 8 // code.real_bytes
         self.first = self._starts.load(receiver)
         self.degree = self._starts.load(receiver + 1) - self.first
         padded = (self.degree + (lanes - 1)) & -lanes
         self._records = self._scratch + padded * len(self._slots)
-        receiver_number = self._receiver_numbers.load(receiver)
 
-        with code.loop(0, self.degree) as edge:
-            vector = [self._vectors.load((self.first + edge) * 3 + axis) for axis in range(3)]
-            column = self._scratch + ((edge & -lanes) * (len(self._slots) - 1) + edge)
-            for axis, component in enumerate(vector):
-                column.store(axis * lanes, component)
-            sender = self._senders.load(self.first + edge).to("i64")
-            distance = code.call("sqrt", code.dot(vector, vector))
-            row, weights = self.table.locate(
-                distance, receiver_number, self._sender_numbers.load(sender), self._weights
-            )
-            self._record(edge).store(0, weights)
-            windows = (self.table.window(source, row.to("i64")) for source in sources)
-            for slot, place in enumerate([column, self._features + sender * width(self.spec.inputs), *windows]):
-                self._addresses(edge).store(slot, place.address)
+        # An edge's lookups wait for each other. In three short loops, the CPU works on more edges at once.
+        self._gather_edges()
+        self._find_intervals(self._receiver_numbers.load(receiver))
+        self._find_rows(sources)
 
         with code.loop(0, self.degree, lanes) as edge:
             column = self._scratch + edge * len(self._slots)
@@ -77,15 +66,46 @@ class ReceiverEdges:
                 column.store(slot * lanes, outer(node))
         return self._records + padded * self._stride
 
+    def _gather_edges(self) -> None:
+        """Each edge's distance goes to the start of its record, until the spline's weights take that place."""
+        code, lanes = self.code, self.code.lanes
+        with code.loop(0, self.degree) as edge:
+            vector = [self._vectors.load((self.first + edge) * 3 + axis) for axis in range(3)]
+            column = self._scratch + ((edge & -lanes) * (len(self._slots) - 1) + edge)
+            for axis, component in enumerate(vector):
+                column.store(axis * lanes, component)
+            self._record(edge).store(0, code.call("sqrt", code.dot(vector, vector)))
+            features = self._features + self._sender_index(edge) * width(self.spec.inputs)
+            self._entry(edge, "geometry").store(0, column.address)
+            self._entry(edge, "sender").store(0, features.address)
+
+    def _find_intervals(self, receiver_number: Value) -> None:
+        with self.code.loop(0, self.degree) as edge:
+            sender_number = self._sender_numbers.load(self._sender_index(edge))
+            interval = self.table.interval(self._record(edge).load(0), receiver_number, sender_number)
+            self._entry(edge, "interval").store(0, interval)
+
+    def _find_rows(self, sources: list[int]) -> None:
+        with self.code.loop(0, self.degree) as edge:
+            interval = self._entry(edge, "interval").load(0)
+            row, weights = self.table.rows_at(self._record(edge).load(0), interval, self._weights)
+            self._record(edge).store(0, weights)
+            for source in sources:
+                self._entry(edge, source).store(0, self.table.window(source, row.to("i64")).address)
+
+    def _sender_index(self, edge: Value) -> Value:
+        return self._senders.load(self.first + edge).to("i64")
+
     def _record(self, edge: Value) -> Pointer:
         """An edge's spline weights, and then its addresses: the innermost loops have no time to work those out."""
         return self._records + edge * self._stride
 
-    def _addresses(self, edge: Value) -> Pointer:
-        return Pointer(self.code, (self._record(edge) + self._first_address).name, "i64")
+    def _entry(self, edge: Value, name: object) -> Pointer:
+        addresses = Pointer(self.code, (self._record(edge) + self._first_address).name, "i64")
+        return addresses + self._places.index(name)
 
     def _place(self, edge: Value, name: object) -> Pointer:
-        return self.code.pointer_at(self._addresses(edge).load(self._places.index(name)))
+        return self.code.pointer_at(self._entry(edge, name).load(0))
 
     def _spread(self, pointer: Pointer, offset: int) -> Value:
         return self.code.broadcast(pointer.load(offset, volatile=True), self.code.lanes)

@@ -16,13 +16,16 @@ class TableReader:
             code.pointer_argument("i32") for _ in range(4)
         )
 
-    def locate(self, distance: Value, receiver_number: Value, sender_number: Value, count: int) -> tuple[Value, Value]:
-        """The first row that matters at `distance`, and the first `count` of the rows' weights."""
-        code, order, stride = self._code, self._order, polynomial_width(self._order)
+    def interval(self, distance: Value, receiver_number: Value, sender_number: Value) -> Value:
+        """The one that holds `distance`, in the spline of that pair of elements."""
         spline = self._choices.load(receiver_number * ATOMIC_NUMBERS + sender_number)
         cell = (distance * self._scales.load(spline * 2)).at_most(self._scales.load(spline * 2 + 1)).to("i32")
         interval = self._grids.load(self._grid_starts.load(spline) + cell).to("i64")
-        interval += (distance > self._edges.load(interval + 1)).to("i64")
+        return interval + (distance > self._edges.load(interval + 1)).to("i64")
+
+    def rows_at(self, distance: Value, interval: Value, count: int) -> tuple[Value, Value]:
+        """The first row that matters at `distance`, and the first `count` of the rows' weights."""
+        code, order, stride = self._code, self._order, polynomial_width(self._order)
         offset = distance - self._edges.load(interval)
         polynomial = self._polynomials + interval * (order * stride)
         weights = polynomial.load((order - 1) * stride, count)
