@@ -108,13 +108,17 @@ class _Reverse:
 
     def begin(self, receiver: Value, sources: list[int]) -> Pointer:
         """Returns the scratch that is left."""
-        code, edges, indices = self.code, self.edges, range(len(self.jacobian))
-        geometry = [*(symbol("harmonic", index) for index in indices[1:]), *chain(*self.jacobian)]
-        self._sums = edges.prepare(receiver, sources, geometry)
-        with code.loop(0, edges.degree) as edge:
-            for index in indices:
-                self._sum(edge, index).store(0, code.zeros())
-        return self._sum(edges.degree, 0)
+        geometry = [*(symbol("harmonic", index) for index in range(1, len(self.jacobian))), *chain(*self.jacobian)]
+        self._sums = self.edges.prepare(receiver, sources, geometry)
+        self._first_source = sources[0]
+        return self._sum(self.edges.degree, 0)
+
+    def _clear_sums(self, edge: Value, sweep: _Sweep) -> None:
+        """In a receiver's first sweep. A loop of its own would do nothing but wait for the cache."""
+        if sweep.source == self._first_source:
+            with self.code.when(sweep.first.equals(0)):
+                for index in range(len(self.jacobian)):
+                    self._sum(edge, index).store(0, self.code.zeros())
 
     def _sum(self, edge: Value, index: int) -> Pointer:
         """A vector of partial sums of dE/d(an edge's harmonic), or at index 0 of dE/d(its length)."""
@@ -144,6 +148,7 @@ class _Reverse:
 
         *stages, last = _stages(paths, self.target.registers)
         with code.loop(0, self.edges.degree) as edge:
+            self._clear_sums(edge, sweep)
             self._weigh(edge, paths, sweep)
             for stage in stages:
                 self._add_gradients(edge, stage, sweep, lambda channel: None)
