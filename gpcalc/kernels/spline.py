@@ -81,12 +81,12 @@ def tabulate(
     cutoff: float,
     kinks: Sequence[float],
     order: int,
-    tolerance: float | Callable[[np.ndarray], np.ndarray],
+    tolerance: Callable[[np.ndarray], np.ndarray],
 ) -> Spline:
     """Fit `function` ([n] → [n, outputs], zero at the cutoff) on (0, cutoff].
 
-    `tolerance` bounds the slope's error per Å, as a root mean square over the outputs, relative to
-    the function's size. It may depend on the distance. `kinks` are radii where the second derivative jumps.
+    `tolerance`, a function of distance, bounds the slope's error per Å, as a root mean square over the outputs,
+    relative to the function's size. `kinks` are radii where the second derivative jumps.
     """
     edges = np.union1d(np.linspace(0, cutoff, 26), kinks)
     edges = edges[np.isin(edges, kinks) | (abs(edges[:, None] - [*kinks, -1]).min(axis=1) > cutoff / 100)]
@@ -108,8 +108,7 @@ def tabulate(
         before, after = (samples(edges, check_at + shift) for shift in (-step, step))
         rise = (spline.design(after) - spline.design(before)) @ controls - (function(after) - function(before))
         errors = (_norms(rise) / (after - before)).reshape(len(sizes), -1).max(axis=1)
-        allowed = tolerance(edges[1:]) if callable(tolerance) else tolerance
-        excess = errors / (allowed * np.maximum(sizes, typical))
+        excess = errors / (tolerance(edges[1:]) * np.maximum(sizes, typical))
         if excess.max() <= 1:
             return Spline(edges, spline.first_rows, spline.basis, controls)
         edges = _refine(edges, kinks, np.clip((excess / 0.6) ** (1 / (order - 1)), 0.9, 4))

@@ -293,3 +293,20 @@ def test_one_line_says_what_was_read(read, capsys):
     assert capsys.readouterr().err.partition("a.xyz, ")[2] == facts
     read("a.xyz", text.getvalue(), one=True)
     assert capsys.readouterr().err.endswith("frame 2 of 3 (counted from 0): O, 1 atom, no cell\n")
+
+
+@pytest.mark.parametrize("kind", ["data", "dump"])
+def test_lammps_files_that_state_their_units(read, kind):
+    def text(style):
+        if kind == "data":
+            title = f"LAMMPS data file via write_data, version 29 Aug 2024, timestep = 0, units = {style}\n"
+            return title + lammps("1 1 1 2 3", "2 2 4 2 3").partition("\n")[2]
+        box = "ITEM: BOX BOUNDS pp pp pp\n" + "0 9\n" * 3
+        atoms = "ITEM: ATOMS id element x y z\n1 Na 1 2 3\n2 Cl 4 2 3\n"
+        return f"ITEM: UNITS\n{style}\nITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n2\n{box}{atoms}"
+
+    for style in ("metal", "real"):
+        assert read(f"a.{kind}", text(style))[0].get_distance(0, 1) == 3
+    for style in ("lj", "nano", "electron", "si"):
+        with pytest.raises(InputError, match=f"in {style} units, whose lengths are not Å"):
+            read(f"a.{kind}", text(style))

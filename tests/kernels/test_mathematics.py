@@ -41,7 +41,7 @@ def test_a_spline_meets_its_tolerance_across_a_kink_and_down_to_zero(order, tole
 
     r = np.linspace(0, 5, 5001)
     slope = -3 * np.sin(3 * r) * (1 - r / 5) ** 2 - 0.4 * np.cos(3 * r) * (1 - r / 5) - np.maximum(2.37 - r, 0) / 5
-    spline = tabulate(function, 5.0, [2.37], order, tolerance)
+    spline = tabulate(function, 5.0, [2.37], order, lambda r: tolerance)
     assert len(spline.controls) < 400
     assert_allclose(spline.design(r) @ spline.controls, function(r), rtol=0, atol=tolerance / 10)
     assert_allclose(spline.design(r, slope=True) @ spline.controls[:, 0], slope, rtol=0, atol=2 * tolerance)
@@ -54,10 +54,10 @@ def test_a_spline_does_not_amplify_rounding():
     def function(r):
         return (np.cos(3 * r) * (1 - r / 5) ** 2 * (1 + generator.normal(0, 2e-16, len(r))))[:, None]
 
-    splines = [tabulate(function, 5.0, [], 6, 1e-7) for _ in range(5)]
+    splines = [tabulate(function, 5.0, [], 6, lambda r: 1e-7) for _ in range(5)]
     assert np.ptp([spline.design(r, slope=True) @ spline.controls for spline in splines], axis=0).max() < 1e-11
 
 
 def test_a_function_with_a_jump_is_refused():
     with pytest.raises(ModelError, match="too rough"):
-        tabulate(lambda r: (r < 2.1)[:, None] * 1.0, 5.0, [], 4, 3e-5)
+        tabulate(lambda r: (r < 2.1)[:, None] * 1.0, 5.0, [], 4, lambda r: 3e-5)

@@ -43,7 +43,7 @@ def test_the_earlier_row_removes_most_of_the_slopes_error():
         return np.cos(waves * r[:, None]) * (1 - r[:, None] / 5) ** 2
 
     exact = -waves * np.sin(waves * r) * (1 - r / 5) ** 2 - 0.4 * np.cos(waves * r) * (1 - r / 5)
-    plain = tabulate(function, 5.0, [], 4, 3e-5)
+    plain = tabulate(function, 5.0, [], 4, lambda r: 3e-5)
     errors = []
     for spline in (plain, with_corrected_slopes(plain, function)):
         interval = np.searchsorted(spline.edges, r[:, 0]) - 1

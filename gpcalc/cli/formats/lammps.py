@@ -1,5 +1,6 @@
 """LAMMPS files number their atom types. ASE would take types 1, 2 and 3 for H, He and Li."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from gpcalc.errors import InputError, warn
 # For each atom style, the number of columns without image flags, and which of them is the type.
 _STYLES = {"atomic": (5, 1), "charge": (6, 1), "molecular": (6, 2), "full": (7, 2)}
 _OTHER_STYLES = ("body", "dipole", "ellipsoid", "hybrid", "line", "peri", "sphere", "spin", "template", "tri")
+_STATED_UNITS = re.compile(r"(?:\A.*\bunits *= *|ITEM: UNITS\s+)(lj|si|cgs|electron|micro|nano)\b")  # none has Å
 _BOX_WORD = re.compile(r"[pfsm]{2}|xy|xz|yz|abc|origin")
 _MASS_TOLERANCE = 0.015  # covers older tables of weights, and tells a united CH₂ (14.027) from nitrogen
 
@@ -97,7 +99,19 @@ def _renamed(atoms: Atoms, types: np.ndarray, names: dict[int, str]) -> Atoms:
     return Atoms(symbols, atoms.positions, cell=atoms.cell, pbc=atoms.pbc)
 
 
+def _check_units(path: Path) -> None:
+    """write_data names them in the title, and a dump may name them in its first lines."""
+    with path.open(errors="replace") as file:
+        stated = _STATED_UNITS.search("".join(itertools.islice(file, 6)))
+    if stated:
+        raise InputError(
+            f"it says that it is in {stated[1]} units, whose lengths are not Å: write it in metal or real units, "
+            "or remove that statement if it is wrong"
+        )
+
+
 def frames(path: Path, kind: str, given: GivenElements) -> Iterator[Atoms]:
+    _check_units(path)
     if kind == "lammps-data":
         text = path.read_text(errors="replace").partition("\n")[2]  # the title may say anything
         names = {} if given.of_types else _elements_of_types(text)
