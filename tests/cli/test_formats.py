@@ -277,6 +277,7 @@ def test_quantum_espresso_input(read, system, cards, cell):
         ("a.xyz", "1\nProperties=species:S:1:xyz:R:3\nH 0 0 1\n", "no column pos"),
         ("a.data", lammps("1 1 2 1 2 3", "2 2 1 4 2 3"), "both charge and molecular: name it"),
         ("a.data", lammps("1 1 2 1 1 2 3", "2 2 1 1 4 2 3").replace("Atoms\n", "Atoms # sphere\n"), "style is sphere"),
+        ("a.in", espresso("A=3"), "has no ibrav"),
         ("a.in", espresso("ibrav=-13, A=3"), "ibrav=-13 is not supported"),
     ],
     ids=lambda value: value[:12],

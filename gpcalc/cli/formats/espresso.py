@@ -25,9 +25,11 @@ def tidy_lines(lines: Iterable[str]) -> Iterator[str]:
     }
     if "space_group" in system:
         raise InputError("it gives its atoms by space_group: list all of them, or read pw.x's output")
+    if "ibrav" not in system:
+        raise InputError("its &SYSTEM has no ibrav, which says how the cell is given")
     if "a" in system and "celldm(1)" not in system:  # older releases of ASE overlook A
         text = re.sub(r"(?i)\bibrav\b", f"celldm(1) = {system['a'] / _BOHR!r}, ibrav", text)
-    if not (lattice := system.get("ibrav")):
+    if not (lattice := system["ibrav"]):
         yield text
         return
     if "celldm(1)" in system:
