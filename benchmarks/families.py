@@ -19,9 +19,9 @@ from benchmarks.dynamics import Run, alternate, ratio
 from benchmarks.peer import PeerRun
 from benchmarks.structures import water
 from gpcalc import GPCalculator
+from gpcalc.backends.radial_tables import RadialTables
 from gpcalc.catalogue.source import resolve_model
 from gpcalc.models.load import load_model
-from gpcalc.nn.radial_tables import RadialTables
 
 
 def compare(python, package, model, atoms, cores, rounds, own_steps, peer_steps=1):

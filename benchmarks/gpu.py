@@ -19,7 +19,7 @@ def run_tests():
     """In groups side by side, since most of their time goes to compiling on the CPU."""
 
     def group(words):
-        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/gpu/test_cuda.py", "-k", words]
+        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/backends/gpu/test_cuda.py", "-k", words]
         try:
             done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, timeout=_TESTS)
         except subprocess.TimeoutExpired:

@@ -58,7 +58,7 @@ def _calculator(package, model):
 
         return Symmetrix(model, dtype="float32")
     if package.startswith("fairchem"):
-        from tests.uma.seeded import makers_calculator
+        from tests.models.uma.seeded import makers_calculator
 
         lean = package.endswith("checkpointing")
         fast = {"merge_mole": not lean, "compile": package.endswith("compiled")}

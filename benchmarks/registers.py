@@ -12,15 +12,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gpcalc.catalogue.source import resolve_model
-from gpcalc.kernels import pairs
-from gpcalc.kernels.attention import AttentionSpec
 from gpcalc.kernels.gpu.attention import generate_attention, generate_attention_reverse
 from gpcalc.kernels.gpu.compiler import OPTIONS, Kernel
 from gpcalc.kernels.gpu.contraction import generate_contraction
 from gpcalc.kernels.gpu.convolution import generate_forward, generate_records, generate_reverse
 from gpcalc.kernels.gpu.pairs import generate_pair_sum
+from gpcalc.kernels.ops import pairs
+from gpcalc.kernels.ops.attention import AttentionSpec
 from gpcalc.models.load import load_model
-from gpcalc.nn.interaction import Interaction
+from gpcalc.nn.equivariant.interaction import Interaction
 
 ARCHITECTURES = (80, 90)
 ORDERS = {"float32": 4, "float64": 6}  # of the splines, unless many elements force a higher one

@@ -48,6 +48,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         model = args.model or f"{folder}/uma.pt"
         if not args.model:  # in another process, since this one's peak counts
-            code = f"from tests.uma.seeded import *; torch.save(checkpoint('benchmark'), {model!r})"
+            code = f"from tests.models.uma.seeded import *; torch.save(checkpoint('benchmark'), {model!r})"
             subprocess.run([sys.executable, "-c", code], check=True)
         compare(model, water(args.side), args.workers, args.settings, args.rounds)

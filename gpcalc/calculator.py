@@ -20,7 +20,7 @@ from gpcalc.pool.hessian import hessian, hessian_products
 from gpcalc.pool.html import facts_table
 from gpcalc.pool.launchers.attached import attach
 from gpcalc.pool.report import Report
-from gpcalc.pool.settings import Settings, did_you_mean
+from gpcalc.protocol.settings import Settings, did_you_mean
 
 _ON_REQUEST = ("energies", "stresses")  # in `results` they would be written to every frame of a trajectory
 

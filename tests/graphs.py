@@ -5,10 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpcalc.domain.halo_plan import HaloPlan
-from gpcalc.parallel.graph import Graph
-from gpcalc.parallel.halo import Halo
-from gpcalc.parallel.link import Link
-from gpcalc.parallel.workspace import Workspace
+from gpcalc.graph.graph import Graph
+from gpcalc.graph.halo import Halo
+from gpcalc.graph.workspace import Workspace
+from gpcalc.transport.link import Link
 
 
 def graph_of(degrees, senders, vectors=None, fused=True, threads=1, interior=0):

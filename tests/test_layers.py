@@ -1,9 +1,14 @@
-"""Imports point down the list in docs/architecture.md."""
+"""The folders keep to the design that docs/architecture.md describes."""
 
 import ast
 
+import pytest
+
 from tests.helpers import CHECKOUT
 
+PACKAGE = CHECKOUT / "gpcalc"
+
+# From the top down. A layer may import only those below it.
 LAYERS = [
     "__init__",
     "__main__",
@@ -13,34 +18,114 @@ LAYERS = [
     "runs",
     "testing",
     "calculator",
-    "rank",
     "pool",
-    "models",
-    "nn",
+    "rank",
+    "protocol",
     "parallel",
+    "models",
+    "backends",
+    "nn",
+    "graph",
+    "transport",
     "kernels",
     "domain",
     "catalogue",
+    "runtime",
+    "errors",
 ]
-LAYERS += ["runtime", "errors"]
-KNOW_TORCH = {"rank", "models", "nn", "parallel"}
+KNOW_TORCH = {"rank", "parallel", "models", "backends", "nn", "graph", "transport"}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(CHECKOUT).with_suffix("").parts)
 
 
 def imports():
-    for path in (CHECKOUT / "gpcalc").rglob("*.py"):
-        layer = path.relative_to(CHECKOUT / "gpcalc").parts[0].removesuffix(".py")
+    """(importing module, imported name) for every import in the package, wherever it stands in its file."""
+    for path in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
-                yield from ((layer, alias.name.split(".")) for alias in node.names)
+                for alias in node.names:
+                    yield module_name(path), alias.name
             elif isinstance(node, ast.ImportFrom):
-                yield layer, node.module.split(".")
+                for alias in node.names:
+                    yield module_name(path), f"{node.module}.{alias.name}"
+
+
+def is_in(module, package):
+    return module == package or module.startswith(package + ".")
+
+
+def importers_of(package):
+    return {importer for importer, imported in imports() if is_in(imported, package)}
+
+
+def layer(module):
+    return module.split(".")[1]
+
+
+def test_every_part_of_the_package_is_a_layer():
+    assert {layer(module_name(path)) for path in PACKAGE.rglob("*.py")} == set(LAYERS)
 
 
 def test_imports_point_down():
-    edges = {(layer, module[1]) for layer, module in imports() if module[0] == "gpcalc"}
-    assert edges and not {(upper, lower) for upper, lower in edges if LAYERS.index(upper) > LAYERS.index(lower)}
-    assert not {(upper, lower) for upper, lower in edges if lower in KNOW_TORCH and upper not in KNOW_TORCH}
+    own = [(importer, imported) for importer, imported in imports() if is_in(imported, "gpcalc")]
+    assert own
+    assert [pair for pair in own if LAYERS.index(layer(pair[0])) > LAYERS.index(layer(pair[1]))] == []
 
 
 def test_only_the_ranks_layers_know_torch():
-    assert {layer for layer, module in imports() if module[0] == "torch"} == KNOW_TORCH
+    assert {layer(importer) for importer in importers_of("torch")} == KNOW_TORCH
+    for name in KNOW_TORCH:
+        assert {layer(importer) for importer in importers_of(f"gpcalc.{name}")} <= KNOW_TORCH
+
+
+@pytest.mark.parametrize(
+    ("package", "must_not_import"),
+    [
+        ("pool", "rank"),
+        ("rank", "pool"),
+        ("rank.evaluator", "protocol"),
+        ("rank.terms", "protocol"),
+        ("nn", "kernels.cpu"),
+        ("nn", "kernels.gpu"),
+        ("backends.cpu", "backends.gpu"),
+        ("backends.gpu", "backends.cpu"),
+        ("kernels.ops", "kernels.cpu"),
+        ("kernels.ops", "kernels.gpu"),
+        ("kernels.cpu", "kernels.gpu"),
+        ("kernels.gpu", "kernels.cpu"),
+    ],
+)
+def test_what_must_stay_apart(package, must_not_import):
+    assert any(is_in(importer, f"gpcalc.{package}") for importer, _ in imports())
+    assert [name for name in importers_of(f"gpcalc.{must_not_import}") if is_in(name, f"gpcalc.{package}")] == []
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_the_back_end_is_chosen_in_one_place(backend):
+    own = f"gpcalc.backends.{backend}", f"gpcalc.kernels.{backend}"
+    outsiders = {name for package in own for name in importers_of(package) if not any(is_in(name, o) for o in own)}
+    assert outsiders == {"gpcalc.backends.choice"}
+
+
+def file_names(folder):
+    return {path.name for path in (PACKAGE / folder).glob("*.py")}
+
+
+def test_the_back_ends_have_the_same_files():
+    """Only threads need private sums, and only a GPU's kernels are checked before their first use."""
+    assert file_names("backends/cpu") - {"private_sums.py"} == file_names("backends/gpu") - {"selfcheck.py"}
+
+
+def test_every_job_has_a_file_on_both_sides():
+    assert len(file_names("pool/jobs")) > 1
+    assert file_names("pool/jobs") == file_names("rank/jobs")
+
+
+def test_the_tests_mirror_the_folders():
+    """Three folders hold data or promises instead, and `calculator` is one file."""
+    tests = CHECKOUT / "tests"
+    folders = {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}
+    strays = {str(folder) for folder in folders if not (PACKAGE / folder).is_dir()}
+    assert strays <= {"calculator", "references", "released"}

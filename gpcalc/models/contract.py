@@ -3,11 +3,13 @@
 import inspect
 import math
 import numbers
+from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gpcalc.errors import ModelError
+from gpcalc.graph.graph import Graph
 
 
 def check_contract(model: object) -> nn.Module:
@@ -50,3 +52,11 @@ def move(model: nn.Module, device: torch.device) -> nn.Module:
         attributes = vars(module)
         attributes.update({name: value.to(device) for name, value in attributes.items() if torch.is_tensor(value)})
     return model.to(device)
+
+
+def owned_energies(model: Callable[[Graph], Tensor], graph: Graph) -> Tensor:
+    energies = model(graph)
+    if not isinstance(energies, Tensor) or energies.shape != (graph.owned,):
+        found = f"shape {tuple(energies.shape)}" if isinstance(energies, Tensor) else type(energies).__name__
+        raise TypeError(f"a model must return one energy per owned atom, shape ({graph.owned},), not {found}")
+    return energies

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.errors import InputError, ModelError
-from gpcalc.kernels.convolution import ConvolutionSpec, Path
-from gpcalc.kernels.gate import Activation, GateGroup, GateSpec
 from gpcalc.kernels.irreps import SCALAR, Block, Irrep, Irreps, clebsch_gordan, offsets, products
-from gpcalc.kernels.table import ATOMIC_NUMBERS
+from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
+from gpcalc.kernels.ops.gate import Activation, GateGroup, GateSpec
 
 
 def choose_head(head: str | None, heads: Sequence[str]) -> int:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from torch import nn
 
 from gpcalc.kernels.irreps import width
-from gpcalc.nn.convolution import plain_values_per_edge
-from gpcalc.nn.interaction import Interaction
-from gpcalc.nn.layers import Linear
+from gpcalc.nn.equivariant.convolution import plain_values_per_edge
+from gpcalc.nn.equivariant.interaction import Interaction
+from gpcalc.nn.equivariant.linear import Linear
 
 
 class Footprint(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from gpcalc.graph.graph import Graph
 from gpcalc.models.footprint import Footprint, footprint_of
-from gpcalc.nn.interaction import Interaction, Readout
-from gpcalc.nn.layers import Perceptron
-from gpcalc.parallel.graph import Graph
+from gpcalc.nn.equivariant.interaction import Interaction, Readout
+from gpcalc.nn.equivariant.perceptron import Perceptron
 
 
 class GatedNetwork(nn.Module):

@@ -13,14 +13,14 @@ from gpcalc.catalogue.source import ModelSource
 from gpcalc.errors import InputError, ModelError, warn
 from gpcalc.models.contract import cast, check_contract
 from gpcalc.models.conventions import choose_head, reading
-from gpcalc.models.converted import read_converted, write_converted
+from gpcalc.models.io.converted import read_converted, write_converted
+from gpcalc.models.io.torch_file import read_torch_file
 from gpcalc.models.mace.checkpoint import mace_contents, read_mace
 from gpcalc.models.mace.known import unknown_modules
 from gpcalc.models.nequix import known as nequix_known
 from gpcalc.models.nequix.checkpoint import nequix_contents, read_nequix
 from gpcalc.models.sevennet import known as sevennet_known
 from gpcalc.models.sevennet.checkpoint import is_sevennet, read_sevennet
-from gpcalc.models.torch_file import read_torch_file
 from gpcalc.models.uma.checkpoint import read_uma
 from gpcalc.models.uma.contents import read_contents
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from gpcalc.parallel.graph import Graph
+from gpcalc.graph.graph import Graph
 
 
 class FusedForm(Protocol):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gpcalc.errors import InputError
-from gpcalc.parallel.chain import Chain
 from gpcalc.parallel.groups import Groups
-from gpcalc.parallel.link import Link
+from gpcalc.transport.chain import Chain
+from gpcalc.transport.link import Link
 
 
 class Collectives:

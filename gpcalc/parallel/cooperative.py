@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gpcalc.errors import InputError
 from gpcalc.parallel.collectives import Collectives
 from gpcalc.parallel.groups import Groups
-from gpcalc.parallel.link import Link
+from gpcalc.transport.link import Link
 
 Rows = TypeVar("Rows", Tensor, dict[Any, Tensor])
 

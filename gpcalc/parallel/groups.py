@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from gpcalc.errors import InputError
-from gpcalc.parallel.link import Link
-from gpcalc.parallel.workspace import Workspace
+from gpcalc.graph.workspace import Workspace
+from gpcalc.transport.link import Link
 
 
 class Groups:

@@ -12,11 +12,12 @@ from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import Structure, cell_volume, check_geometry
 from gpcalc.domain.subdomain import RefusedElsewhere, build_subdomain
 from gpcalc.errors import InputError
-from gpcalc.parallel.chain import Chain
-from gpcalc.parallel.geometry import PlainGeometry
-from gpcalc.parallel.graph import Graph
+from gpcalc.graph.geometry import PlainGeometry
+from gpcalc.graph.graph import Graph
+from gpcalc.graph.shard import Shard, peers_of
+from gpcalc.models.contract import owned_energies
 from gpcalc.parallel.groups import Groups
-from gpcalc.parallel.shard import Shard, peers_of
+from gpcalc.transport.chain import Chain
 
 
 class Prediction(NamedTuple):
@@ -82,14 +83,6 @@ def _checked_structure(numbers: np.ndarray, positions: np.ndarray, cell: np.ndar
     structure = Structure(numbers.astype(np.int64), positions, cell, np.full(3, pbc, bool))
     check_geometry(structure)
     return structure
-
-
-def owned_energies(model: Callable[[Graph], Tensor], graph: Graph) -> Tensor:
-    energies = model(graph)
-    if not isinstance(energies, Tensor) or energies.shape != (graph.owned,):
-        found = f"shape {tuple(energies.shape)}" if isinstance(energies, Tensor) else type(energies).__name__
-        raise TypeError(f"a model must return one energy per owned atom, shape ({graph.owned},), not {found}")
-    return energies
 
 
 def predict(model: Callable[[Graph], Tensor], graph: Graph) -> Prediction:

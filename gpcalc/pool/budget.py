@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from gpcalc.errors import InputError
 from gpcalc.pool.launchers.base import Rank
-from gpcalc.pool.messages import Ready
 from gpcalc.pool.resources import available_memory
+from gpcalc.protocol.messages import Ready
 
 _DRIVER_BYTES_PER_ATOM = 400
 _BYTES_PER_IDLE_RANK = 200 * 2**20  # torch and the model, without the libraries' pages that ranks share

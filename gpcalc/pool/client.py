@@ -12,10 +12,10 @@ from gpcalc.errors import warn
 from gpcalc.pool.budget import MemoryBudget
 from gpcalc.pool.evaluation import Evaluation
 from gpcalc.pool.launchers.base import Launcher
-from gpcalc.pool.messages import Curve, Ready, Rebuild, Refused, Start, Step
 from gpcalc.pool.report import Report, record
-from gpcalc.pool.settings import Settings
 from gpcalc.pool.supervisor import Pool
+from gpcalc.protocol.messages import Curve, Ready, Rebuild, Refused, Start, Step
+from gpcalc.protocol.settings import Settings
 
 _LEAST_START_TIMEOUT = 10.0  # seconds; importing torch from a cold disk shows little progress
 

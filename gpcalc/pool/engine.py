@@ -18,11 +18,11 @@ from gpcalc.errors import GPCalcError, InputError, ModelError, WorkerError, warn
 from gpcalc.pool.client import Client
 from gpcalc.pool.evaluation import Evaluation
 from gpcalc.pool.launchers.choice import launcher_for
-from gpcalc.pool.messages import Ready
 from gpcalc.pool.planner import Planner
 from gpcalc.pool.report import Report
-from gpcalc.pool.settings import Settings
 from gpcalc.pool.supervisor import RankFailure
+from gpcalc.protocol.messages import Ready
+from gpcalc.protocol.settings import Settings
 
 Result = TypeVar("Result")
 

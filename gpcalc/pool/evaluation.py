@@ -9,7 +9,7 @@ import numpy as np
 from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import check_apart, list_briefly
 from gpcalc.errors import ModelError
-from gpcalc.pool.messages import Stepped
+from gpcalc.protocol.messages import Stepped
 
 # An atom's dense layers cost about as much as this many edges.
 _EDGES_PER_ATOM = 16

@@ -5,7 +5,7 @@ import numpy as np
 from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import Structure
 from gpcalc.pool.evaluation import Evaluation
-from gpcalc.pool.settings import Settings
+from gpcalc.protocol.settings import Settings
 
 _TOLERATED_IMBALANCE = 1.03  # over what the last weighted partition achieved
 

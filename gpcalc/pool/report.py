@@ -6,7 +6,7 @@ from typing import Any
 
 from gpcalc.pool.html import numbers_table
 from gpcalc.pool.launchers.base import Shape
-from gpcalc.pool.messages import Reply, Stepped
+from gpcalc.protocol.messages import Reply, Stepped
 from gpcalc.runtime.meter import PHASES
 
 

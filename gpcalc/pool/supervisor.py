@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from gpcalc.errors import SAME_ORDER
 from gpcalc.pool.launchers.base import Launcher, Rank
-from gpcalc.pool.messages import Heartbeat, LookUp, Publish, Raised, Reply
 from gpcalc.pool.watch import Watch
+from gpcalc.protocol.messages import Heartbeat, LookUp, Publish, Raised, Reply
 
 _CAUSE_PATIENCE = 2.0  # how long a broken collective waits for the failure behind it to show
 

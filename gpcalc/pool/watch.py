@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpcalc.pool.messages import Heartbeat
+from gpcalc.protocol.messages import Heartbeat
 
 _LONGEST_DELAY = 1.0  # seconds; if a pause ends later than this, the driver itself was asleep
 _PAUSES = 0.1, 10.0  # seconds between signs of life, and between looks at them: the least and the most

@@ -5,7 +5,7 @@ import torch
 from ase.data import covalent_radii
 
 from gpcalc.domain.subdomain import Subdomain
-from gpcalc.parallel.geometry import Edges
+from gpcalc.graph.geometry import Edges
 
 _NEVER_BONDED = 0.5  # Å; no pair is this close, nor closer than half the sum of its covalent radii
 _BATCH = 4096

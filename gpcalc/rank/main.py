@@ -14,9 +14,9 @@ import warnings
 from pathlib import Path
 from typing import NoReturn
 
-from gpcalc.pool.channel import Channel
-from gpcalc.pool.messages import Heartbeat, Raised, Reply, Start
 from gpcalc.pool.watch import pause_after
+from gpcalc.protocol.channel import Channel
+from gpcalc.protocol.messages import Heartbeat, Raised, Reply, Start
 from gpcalc.runtime.meter import Meter
 
 
@@ -71,8 +71,8 @@ def _serve(line: DriverLine, meter: Meter) -> NoReturn:
     # Imported here, so that heartbeats flow while torch loads. Its objects last for ever, so collecting
     # garbage among them would only slow the start, and later stall a step.
     gc.disable()
-    from gpcalc.parallel.link import LinkError
     from gpcalc.rank.worker import Worker
+    from gpcalc.transport.link import LinkError
 
     gc.freeze()
     gc.enable()

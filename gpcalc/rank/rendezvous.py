@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gpcalc.parallel.link import Link, LinkError
-from gpcalc.pool.messages import LookUp, Publish
+from gpcalc.protocol.messages import LookUp, Publish
+from gpcalc.transport.link import Link, LinkError
 
 _NEVER = timedelta(days=365)  # the driver tells slow from stuck; gloo cannot
 

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gpcalc.graph.graph import Graph
+from gpcalc.graph.shard import Shard
+from gpcalc.graph.workspace import dtype_name
+from gpcalc.models.contract import owned_energies
 from gpcalc.models.dispersion.term import DispersionTerm
-from gpcalc.parallel.graph import Graph
-from gpcalc.parallel.shard import Shard
-from gpcalc.parallel.training import owned_energies
-from gpcalc.parallel.workspace import dtype_name
-from gpcalc.pool.messages import Curve, Step, Stepped
+from gpcalc.protocol.messages import Curve, Step, Stepped
 from gpcalc.rank.contacts import closest_implausible_pair
 
 _DISPLACEMENT = 1e-5  # Å

@@ -10,22 +10,22 @@ import torch
 from gpcalc.catalogue.functionals import resolve_dispersion
 from gpcalc.domain.subdomain import RefusedElsewhere, build_subdomain
 from gpcalc.errors import GPCalcError, InputError
+from gpcalc.graph.geometry import FusedGeometry, PlainGeometry
+from gpcalc.graph.shard import Shard, peers_of
+from gpcalc.graph.workspace import Workspace, runs_triton
 from gpcalc.models.contract import known_elements, move
 from gpcalc.models.dispersion.references import ELEMENTS
 from gpcalc.models.dispersion.term import DISPERSION_BYTES, DispersionTerm
 from gpcalc.models.footprint import Footprint
 from gpcalc.models.load import load_model
 from gpcalc.nn.fusable import Fusable
-from gpcalc.parallel.geometry import FusedGeometry, PlainGeometry
-from gpcalc.parallel.link import Link
-from gpcalc.parallel.shard import Shard, peers_of
-from gpcalc.parallel.workspace import Workspace, runs_triton
-from gpcalc.pool.messages import Curve, Ready, Rebuild, Rebuilt, Refused, Start, Step, Stepped
+from gpcalc.protocol.messages import Curve, Ready, Rebuild, Rebuilt, Refused, Start, Step, Stepped
 from gpcalc.rank import device as devices
 from gpcalc.rank.rendezvous import DriverStore
 from gpcalc.rank.stepper import Stepper
 from gpcalc.runtime.mailboxes import Post
 from gpcalc.runtime.meter import Meter, peak_memory
+from gpcalc.transport.link import Link
 
 # What the runtime itself holds, beside the model: positions, lists, forces and edge gradients.
 _BYTES_PER_ATOM = 500

@@ -8,8 +8,8 @@ from scipy.special import eval_legendre
 
 from gpcalc import ModelError
 from gpcalc.kernels.irreps import clebsch_gordan
-from gpcalc.kernels.spline import tabulate
-from gpcalc.nn.convolution import spherical_harmonics
+from gpcalc.kernels.tables.spline import tabulate
+from gpcalc.nn.equivariant.convolution import spherical_harmonics
 
 
 def harmonics(directions):

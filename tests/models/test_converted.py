@@ -8,7 +8,7 @@ import torch
 
 from gpcalc import ModelError
 from gpcalc.catalogue.source import ModelSource, resolve_model
-from gpcalc.models.converted import read_converted
+from gpcalc.models.io.converted import read_converted
 from gpcalc.models.load import convert_model, load_model
 from gpcalc.parallel import Groups, build_graph, predict
 from tests.oracles import SHARED, needs

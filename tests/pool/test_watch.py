@@ -1,7 +1,7 @@
 """The watch has its own clock, so these run on made-up time."""
 
-from gpcalc.pool.messages import Heartbeat
 from gpcalc.pool.watch import BUSY_TIMEOUTS, Watch
+from gpcalc.protocol.messages import Heartbeat
 
 
 def seconds_until(verdict, each_second):

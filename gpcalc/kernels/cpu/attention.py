@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-from gpcalc.kernels import attention as formulas
-from gpcalc.kernels.attention import AttentionSpec
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable, channel_runs
 from gpcalc.kernels.cpu.printer import Printer, given
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr
+from gpcalc.kernels.ops import attention as formulas
+from gpcalc.kernels.ops.attention import AttentionSpec
 
 SCRATCH_ROWS = 3  # of one value per head
 

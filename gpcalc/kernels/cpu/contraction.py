@@ -10,12 +10,12 @@ from functools import partial
 
 import numpy as np
 
-from gpcalc.kernels.contraction import ContractionSpec
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value, channel_runs
 from gpcalc.kernels.cpu.printer import Printer, given
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr, symbol
 from gpcalc.kernels.irreps import width
+from gpcalc.kernels.ops.contraction import ContractionSpec
 
 
 def pack_coefficients(coefficients: np.ndarray, lanes: int) -> np.ndarray:

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from functools import cache, partial
 from itertools import chain
 
-from gpcalc.kernels.convolution import WEIGHT, ConvolutionSpec, Path
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable, channel_runs
 from gpcalc.kernels.cpu.printer import Printer, given
 from gpcalc.kernels.cpu.receiver import ReceiverEdges, input_passes
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr, invariants, walk
 from gpcalc.kernels.irreps import width
-from gpcalc.kernels.table import paths_from
+from gpcalc.kernels.ops.convolution import WEIGHT, ConvolutionSpec, Path
+from gpcalc.kernels.tables.packed import paths_from
 
 _WEIGHTS_PER_PASS = 400  # their table then fits an L2 cache of 512 kB
 _WEIGHTS_PER_PASS_WITH_AVX512 = 1100  # nearly all such CPUs have 1 MB or more

@@ -11,15 +11,15 @@ from functools import cache, partial
 from itertools import chain, groupby, zip_longest
 from typing import NamedTuple
 
-from gpcalc.kernels.convolution import WEIGHT, ConvolutionSpec, Path, coupled_adjoints, harmonic_indices, jacobian
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable, channel_runs
 from gpcalc.kernels.cpu.printer import Printer, given
 from gpcalc.kernels.cpu.receiver import L1_BUDGET, ReceiverEdges, input_passes
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import ZERO, symbol
 from gpcalc.kernels.irreps import width
-from gpcalc.kernels.slopes import slope_rows
-from gpcalc.kernels.table import control_column, paths_from
+from gpcalc.kernels.ops.convolution import WEIGHT, ConvolutionSpec, Path, coupled_adjoints, harmonic_indices, jacobian
+from gpcalc.kernels.tables.packed import control_column, paths_from
+from gpcalc.kernels.tables.slopes import slope_rows
 
 _WEIGHTS_PER_PASS = 1100  # on any CPU, since a pass costs more to begin than in the forward kernel
 

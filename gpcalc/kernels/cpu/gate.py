@@ -6,8 +6,8 @@ from gpcalc.kernels.cpu.builder import Function, Pointer, Value, channel_runs
 from gpcalc.kernels.cpu.printer import Printer
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import symbol
-from gpcalc.kernels.gate import GateSpec
 from gpcalc.kernels.irreps import width
+from gpcalc.kernels.ops.gate import GateSpec
 
 
 def generate_gate(code: Function, _: Target, spec: GateSpec, reverse: bool) -> None:

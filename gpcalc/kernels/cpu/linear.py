@@ -13,7 +13,7 @@ from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable, chann
 from gpcalc.kernels.cpu.compiler import load_kernel
 from gpcalc.kernels.cpu.target import Target, host_target
 from gpcalc.kernels.irreps import SCALAR, offsets, width
-from gpcalc.kernels.linear import LinearSpec
+from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.runtime.team import aligned, aligned_zeros
 
 MOST_ROWS = 192  # in a tile whose matrices depend on the element

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from gpcalc.kernels import norm as formulas
 from gpcalc.kernels.cpu.builder import Function, Value, Variable, channel_runs
 from gpcalc.kernels.cpu.printer import Printer, given
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr
+from gpcalc.kernels.ops import norm as formulas
 
 
 def generate_norm(code: Function, _: Target, row_width: int, reverse: bool) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from gpcalc.kernels.convolution import VECTOR
 from gpcalc.kernels.cpu.builder import Function, Value, Variable
 from gpcalc.kernels.cpu.printer import Printer, given
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr, symbol
-from gpcalc.kernels.pairs import INSIDE, SQUARE, PairSum
+from gpcalc.kernels.ops.convolution import VECTOR
+from gpcalc.kernels.ops.pairs import INSIDE, SQUARE, PairSum
 
 
 def generate_pair_sum(code: Function, _: Target, spec: PairSum) -> None:

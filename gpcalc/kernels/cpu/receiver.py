@@ -7,13 +7,13 @@ kept per edge between kernels; the reverse pass recomputes.
 from collections.abc import Callable
 from functools import partial
 
-from gpcalc.kernels.convolution import VECTOR, ConvolutionSpec, harmonics
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value
 from gpcalc.kernels.cpu.printer import Printer
 from gpcalc.kernels.cpu.table import TableReader
 from gpcalc.kernels.expression import Expr, symbol
 from gpcalc.kernels.irreps import width
-from gpcalc.kernels.table import polynomial_width, slope_column
+from gpcalc.kernels.ops.convolution import VECTOR, ConvolutionSpec, harmonics
+from gpcalc.kernels.tables.packed import polynomial_width, slope_column
 
 L1_BUDGET = 24_000  # bytes of a receiver's coupled adjoints that one sweep over its edges may read
 

@@ -1,8 +1,9 @@
 """The code that finds a distance in a convolution's radial tables."""
 
-from gpcalc.kernels.convolution import ConvolutionSpec, Path
+from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value
-from gpcalc.kernels.table import ATOMIC_NUMBERS, control_column, polynomial_width, row_width
+from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
+from gpcalc.kernels.tables.packed import control_column, polynomial_width, row_width
 
 
 class TableReader:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpcalc.kernels import attention as formulas
-from gpcalc.kernels.attention import AttentionSpec
 from gpcalc.kernels.gpu.source import WARP, Module, Printer, Source, power_of_two
+from gpcalc.kernels.ops import attention as formulas
+from gpcalc.kernels.ops.attention import AttentionSpec
 
 _VALUES_PER_LANE = 2
 

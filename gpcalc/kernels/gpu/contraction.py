@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from gpcalc.kernels.contraction import ContractionSpec
 from gpcalc.kernels.expression import Expr, symbol, walk
 from gpcalc.kernels.gpu.source import Module, Printer, Source
 from gpcalc.kernels.irreps import width
+from gpcalc.kernels.ops.contraction import ContractionSpec
 
 _COEFFICIENTS_PER_PIECE = 40
 

@@ -7,7 +7,11 @@ channels as the lanes. Each takes a group of paths whose sums stay in registers.
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
-from gpcalc.kernels.convolution import (
+from gpcalc.domain.conventions import ATOMIC_NUMBERS
+from gpcalc.kernels.expression import ZERO, Expr, symbol
+from gpcalc.kernels.gpu.source import WARP, Module, Printer, Source
+from gpcalc.kernels.irreps import width
+from gpcalc.kernels.ops.convolution import (
     VECTOR,
     WEIGHT,
     ConvolutionSpec,
@@ -17,11 +21,8 @@ from gpcalc.kernels.convolution import (
     harmonics,
     jacobian,
 )
-from gpcalc.kernels.expression import ZERO, Expr, symbol
-from gpcalc.kernels.gpu.source import WARP, Module, Printer, Source
-from gpcalc.kernels.irreps import width
-from gpcalc.kernels.slopes import slope_rows
-from gpcalc.kernels.table import ATOMIC_NUMBERS, control_column, polynomial_width, row_width, slope_column
+from gpcalc.kernels.tables.packed import control_column, polynomial_width, row_width, slope_column
+from gpcalc.kernels.tables.slopes import slope_rows
 
 _HELD_REGISTERS = 64  # for what a kernel keeps from edge to edge; the loop's own values take about as many again
 

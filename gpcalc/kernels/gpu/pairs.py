@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from gpcalc.kernels.convolution import VECTOR
 from gpcalc.kernels.expression import Expr, symbol
 from gpcalc.kernels.gpu.source import WARP, Module, Printer
-from gpcalc.kernels.pairs import INSIDE, SQUARE, PairSum
+from gpcalc.kernels.ops.convolution import VECTOR
+from gpcalc.kernels.ops.pairs import INSIDE, SQUARE, PairSum
 
 
 def generate_pair_sum(module: Module, spec: PairSum) -> None:

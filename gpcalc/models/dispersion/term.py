@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpcalc.backends.pair_sums import PairSweeps
 from gpcalc.catalogue.functionals import Dispersion
 from gpcalc.domain.halo_plan import HaloPlan
 from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.subdomain import surroundings
-from gpcalc.kernels.pairs import Attraction, Coordination, CoordinationForce
+from gpcalc.graph.halo import Halo
+from gpcalc.graph.shard import peers_of
+from gpcalc.graph.workspace import Workspace
+from gpcalc.kernels.ops.pairs import Attraction, Coordination, CoordinationForce
 from gpcalc.models.dispersion.references import References
-from gpcalc.nn.pair_sums import PairSweeps
-from gpcalc.parallel.halo import Halo
-from gpcalc.parallel.link import Link
-from gpcalc.parallel.shard import peers_of
-from gpcalc.parallel.workspace import Workspace
+from gpcalc.transport.link import Link
 
 DISPERSION_BYTES = 1000  # for each owned atom
 

@@ -6,22 +6,23 @@ import torch
 from torch import Tensor, nn
 
 from gpcalc.errors import ModelError
-from gpcalc.kernels.contraction import ContractionSpec, Term
-from gpcalc.kernels.convolution import ConvolutionSpec, Path
-from gpcalc.kernels.gate import Activation
 from gpcalc.kernels.irreps import SCALAR, Irreps, width
-from gpcalc.kernels.linear import LinearSpec
+from gpcalc.kernels.ops.contraction import ContractionSpec, Term
+from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
+from gpcalc.kernels.ops.gate import Activation
+from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.models import conventions
-from gpcalc.models.inert import Record, read_records
+from gpcalc.models.io.inert import Record, read_records
 from gpcalc.models.mace import e3nn_records as e3nn
 from gpcalc.models.mace.e3nn_records import expect
 from gpcalc.models.mace.known import INTERACTIONS, TOP_LEVEL
 from gpcalc.models.mace.network import Mace
-from gpcalc.nn.interaction import Interaction
-from gpcalc.nn.layers import Linear, Perceptron
-from gpcalc.nn.product import Product
-from gpcalc.nn.radial import AgnesiTransform, PolynomialEnvelope, RadialNetwork
-from gpcalc.nn.repulsion import Repulsion
+from gpcalc.nn.equivariant.interaction import Interaction
+from gpcalc.nn.equivariant.linear import Linear
+from gpcalc.nn.equivariant.perceptron import Perceptron
+from gpcalc.nn.equivariant.product import Product
+from gpcalc.nn.equivariant.radial import AgnesiTransform, PolynomialEnvelope, RadialNetwork
+from gpcalc.nn.equivariant.repulsion import Repulsion
 
 _UNUSED = Activation("silu", 1.0)  # by a perceptron of one matrix
 

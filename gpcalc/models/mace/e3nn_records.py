@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from gpcalc.errors import ModelError
-from gpcalc.kernels.convolution import ConvolutionSpec, Path
-from gpcalc.kernels.gate import Activation
 from gpcalc.kernels.irreps import Block, Irrep, Irreps
-from gpcalc.kernels.linear import LinearSpec
+from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
+from gpcalc.kernels.ops.gate import Activation
+from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.models.conventions import by_weight, coupling_sign, finite
-from gpcalc.models.inert import Record, read_records
-from gpcalc.nn.layers import Linear
+from gpcalc.models.io.inert import Record, read_records
+from gpcalc.nn.equivariant.linear import Linear
 
 _ACTIVATIONS = ("abs", "elu", "relu", "sigmoid", "silu", "tanh")
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gpcalc.models.inert import Record
+from gpcalc.models.io.inert import Record
 
 INTERACTIONS = [f"RealAgnostic{kind}InteractionBlock" for kind in ("", "Residual", "Density", "DensityResidual")]
 

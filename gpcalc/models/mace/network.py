@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from gpcalc.backends.radial_tables import TableLimits
+from gpcalc.graph.graph import Graph
 from gpcalc.models.footprint import Footprint, footprint_of
-from gpcalc.nn.interaction import Interaction
-from gpcalc.nn.layers import Perceptron
-from gpcalc.nn.radial_tables import TableLimits
-from gpcalc.nn.repulsion import Repulsion
-from gpcalc.parallel.graph import Graph
+from gpcalc.nn.equivariant.interaction import Interaction
+from gpcalc.nn.equivariant.perceptron import Perceptron
+from gpcalc.nn.equivariant.repulsion import Repulsion
 
 _TABLE_BUDGET = 220e6  # bytes, for all blocks' radial tables
 _STRICTNESS = 4.0  # in float64; the product basis cubes the messages, and so magnifies their errors

@@ -10,16 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from gpcalc.errors import ModelError
-from gpcalc.kernels.convolution import ConvolutionSpec
-from gpcalc.kernels.gate import Activation
 from gpcalc.kernels.irreps import Irrep, Irreps, parse_irreps
-from gpcalc.kernels.linear import LinearSpec
+from gpcalc.kernels.ops.convolution import ConvolutionSpec
+from gpcalc.kernels.ops.gate import Activation
+from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.models import conventions
 from gpcalc.models.conventions import scalars
 from gpcalc.models.gated_network import GatedNetwork
-from gpcalc.nn.interaction import Interaction, Readout
-from gpcalc.nn.layers import Gate, Linear, Norm, Perceptron
-from gpcalc.nn.radial import PolynomialEnvelope, RadialNetwork
+from gpcalc.nn.equivariant.gate import Gate
+from gpcalc.nn.equivariant.interaction import Interaction, Readout
+from gpcalc.nn.equivariant.linear import Linear
+from gpcalc.nn.equivariant.norm import Norm
+from gpcalc.nn.equivariant.perceptron import Perceptron
+from gpcalc.nn.equivariant.radial import PolynomialEnvelope, RadialNetwork
 
 _SILU = Activation("silu", 1.6765648)  # e3nn-jax's normaliser, which is not that of e3nn for torch
 

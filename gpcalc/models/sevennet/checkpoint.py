@@ -11,16 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from gpcalc.errors import ModelError
-from gpcalc.kernels.convolution import ConvolutionSpec
 from gpcalc.kernels.irreps import SCALAR, Block, Irrep, Irreps, parse_irreps, products, width
-from gpcalc.kernels.linear import LinearSpec
+from gpcalc.kernels.ops.convolution import ConvolutionSpec
+from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.models import conventions
 from gpcalc.models.conventions import scalars
 from gpcalc.models.gated_network import GatedNetwork
 from gpcalc.models.sevennet.options import Options
-from gpcalc.nn.interaction import Interaction, Readout
-from gpcalc.nn.layers import Gate, Linear, Perceptron
-from gpcalc.nn.radial import RadialNetwork
+from gpcalc.nn.equivariant.gate import Gate
+from gpcalc.nn.equivariant.interaction import Interaction, Readout
+from gpcalc.nn.equivariant.linear import Linear
+from gpcalc.nn.equivariant.perceptron import Perceptron
+from gpcalc.nn.equivariant.radial import RadialNetwork
 
 _OLD_NAMES = {
     "EdgeEmbedding": "edge_embedding",

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from gpcalc.errors import ModelError
-from gpcalc.kernels.gate import GATE_FUNCTIONS, Activation
-from gpcalc.nn.radial import Envelope, PolynomialEnvelope, XplorEnvelope
+from gpcalc.kernels.ops.gate import GATE_FUNCTIONS, Activation
+from gpcalc.nn.equivariant.radial import Envelope, PolynomialEnvelope, XplorEnvelope
 
 # e3nn scales activations to unit second moment by a seeded Monte Carlo estimate, not the exact integral.
 _NORMALISERS = {

@@ -8,7 +8,7 @@ import torch
 
 from gpcalc.catalogue.recognise import UMA_CLASS
 from gpcalc.errors import ModelError
-from gpcalc.models.inert import ForeignName, Record, read_records
+from gpcalc.models.io.inert import ForeignName, Record, read_records
 
 _FIELDS = ("model_config", "tasks_config", "ema_state_dict")
 # What a pickle may name, beside tensors. OmegaConf's containers carry types and a cache in their metadata.

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpcalc.nn.device import tiles
-from gpcalc.nn.device.checked import pull_back
+from gpcalc.backends.gpu import tiles
+from gpcalc.backends.gpu.selfcheck import pull_back
+from gpcalc.graph.graph import Graph
 from gpcalc.nn.fusable import Fusable, FusedForm
-from gpcalc.parallel.graph import Graph
 
 _EDGES_PER_THREAD, _EDGES_ON_A_GPU = 1024, 32768
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from gpcalc.errors import InputError
+from gpcalc.graph.graph import Graph
 from gpcalc.models.footprint import Footprint
 from gpcalc.models.uma.edges import EdgeFrames, EdgeSum
 from gpcalc.models.uma.experts import MergedExperts, routing
-from gpcalc.nn.tiling import tiled
-from gpcalc.parallel.graph import Graph
+from gpcalc.nn.recompute import tiled
 
 _ATOMS_PER_TILE = 2048
 _RANGES = {"charge": (-100, 100), "spin": (0, 100)}

@@ -15,7 +15,6 @@ from typing import NamedTuple, NoReturn
 import ase.parallel
 
 from gpcalc.errors import InputError, WorkerError
-from gpcalc.pool.channel import Channel
 from gpcalc.pool.gpus import visible_gpus
 from gpcalc.pool.launchers.base import Holder, Launcher, Rank, Shape
 from gpcalc.pool.launchers.environment import MPI_VARIABLES
@@ -24,7 +23,8 @@ from gpcalc.pool.launchers.keeper import Seat, Summons, keep
 from gpcalc.pool.launchers.network import accept, connect, give_up_after
 from gpcalc.pool.launchers.remote import RemoteRank, gather_ranks
 from gpcalc.pool.resources import usable_cores
-from gpcalc.pool.settings import Settings
+from gpcalc.protocol.channel import Channel
+from gpcalc.protocol.settings import Settings
 from gpcalc.runtime.mailboxes import Mailbox
 
 _RETRY = 0.1  # seconds

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from gpcalc.pool.channel import Channel
+from gpcalc.protocol.channel import Channel
 from gpcalc.runtime.mailboxes import Mailbox
 
 _LOG_KEPT = 8000  # bytes

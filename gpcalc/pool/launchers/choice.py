@@ -3,7 +3,7 @@
 from gpcalc.pool.launchers.attached import AttachLauncher
 from gpcalc.pool.launchers.base import Launcher
 from gpcalc.pool.launchers.local import LocalLauncher
-from gpcalc.pool.settings import Settings
+from gpcalc.protocol.settings import Settings
 
 
 def launcher_for(settings: Settings, model_bytes: int) -> Launcher:

@@ -8,11 +8,11 @@ import os
 import socket
 from typing import NamedTuple
 
-from gpcalc.pool.channel import Channel
 from gpcalc.pool.launchers.environment import rank_environment
 from gpcalc.pool.launchers.network import Address, connect, give_up_after, interface_of
 from gpcalc.pool.launchers.process import RankProcess
 from gpcalc.pool.resources import allowed_cores, cores_by_rank
+from gpcalc.protocol.channel import Channel
 
 ROLES = ("control", "log", "keeper")
 _POLL = 0.1  # seconds between looks at the rank

@@ -14,7 +14,7 @@ from gpcalc.pool.launchers.environment import rank_environment
 from gpcalc.pool.launchers.job import current_job
 from gpcalc.pool.launchers.process import RankProcess
 from gpcalc.pool.resources import choose_workers_and_threads, cores_by_rank
-from gpcalc.pool.settings import Settings
+from gpcalc.protocol.settings import Settings
 from gpcalc.runtime.mailboxes import Mailbox, mailboxes_suit
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from gpcalc.pool.channel import Channel
+from gpcalc.protocol.channel import Channel
 
 Address = tuple[str, int]
 

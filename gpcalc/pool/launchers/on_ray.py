@@ -13,7 +13,7 @@ from gpcalc.pool.launchers.base import Launcher, Rank, Shape
 from gpcalc.pool.launchers.keeper import Summons, keep
 from gpcalc.pool.launchers.remote import RemoteRank, gather_ranks
 from gpcalc.pool.resources import MOST_DEFAULT_RANKS, usable_cores
-from gpcalc.pool.settings import Settings
+from gpcalc.protocol.settings import Settings
 from gpcalc.runtime.mailboxes import Mailbox
 
 try:

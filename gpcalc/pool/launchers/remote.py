@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from gpcalc.errors import WorkerError
-from gpcalc.pool.channel import Channel
 from gpcalc.pool.launchers.base import Rank, Vitals
 from gpcalc.pool.launchers.keeper import ROLES, Launch, Seat, Summons
 from gpcalc.pool.launchers.network import accept
+from gpcalc.protocol.channel import Channel
 
 _LEAST_PATIENCE = 30.0  # seconds for a keeper to call; a Ray actor first has to start
 

@@ -1,0 +1,1 @@
+"""Reading checkpoint files without running any code from them, and gpcalc's own converted format."""

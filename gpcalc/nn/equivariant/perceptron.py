@@ -1,0 +1,42 @@
+"""Activations, and the perceptron without biases."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gpcalc.kernels.ops.gate import Activation
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "abs": torch.abs,
+    "elu": functional.elu,
+    "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
+    "silu": functional.silu,
+    "ssp": lambda x: functional.softplus(x) - math.log(2),
+    "tanh": torch.tanh,
+    "tanh_of_square": lambda x: torch.tanh(x * x),
+}
+
+
+def activate(activation: Activation, values: Tensor) -> Tensor:
+    return activation.scale * _FUNCTIONS[activation.name](values)
+
+
+class Perceptron(nn.Module):
+    """Matrices with an activation between them, and no biases."""
+
+    def __init__(self, matrices: Sequence[Tensor], activation: Activation) -> None:
+        super().__init__()
+        self.matrices, self.activation = nn.ParameterList(matrices), activation
+
+    def hidden(self, rows: Tensor) -> Tensor:
+        """What the last matrix acts on."""
+        for matrix in list(self.matrices)[:-1]:
+            rows = activate(self.activation, rows @ matrix)
+        return rows
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.hidden(rows) @ self.matrices[-1]

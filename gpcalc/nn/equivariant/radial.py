@@ -1,0 +1,86 @@
+"""Functions of distance: bases, cutoff envelopes and the networks that turn them into weights."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gpcalc.nn.equivariant.perceptron import Perceptron
+
+
+@dataclass(frozen=True)
+class PolynomialEnvelope:
+    """Gasteiger et al., arXiv 2003.03123."""
+
+    cutoff: float
+    power: int
+    kinks = ()
+
+    def __call__(self, distances: Tensor) -> Tensor:
+        x, p = distances / self.cutoff, self.power
+        return 1 - x**p * ((p + 1) * (p + 2) / 2 - p * (p + 2) * x + p * (p + 1) / 2 * x**2)
+
+
+@dataclass(frozen=True)
+class XplorEnvelope:
+    """One up to `onset`, then a smooth step in r²."""
+
+    cutoff: float
+    onset: float
+
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        return (self.onset,) if self.onset > 0 else ()
+
+    def __call__(self, distances: Tensor) -> Tensor:
+        left = ((self.cutoff**2 - distances**2) / (self.cutoff**2 - self.onset**2)).clamp(max=1)
+        return left**2 * (3 - 2 * left)
+
+
+Envelope = PolynomialEnvelope | XplorEnvelope
+
+
+@dataclass(frozen=True)
+class AgnesiTransform:
+    """Maps a distance into (0, 1), on the scale of the pair's mean covalent radius (doi:10.1063/5.0158783)."""
+
+    a: float
+    q: float
+    p: float
+    radii: tuple[float, ...]  # by atomic number, Å
+
+    def scales(self, first: Tensor, second: Tensor) -> Tensor:
+        radii = torch.tensor(self.radii, dtype=torch.float64).to(first.device)
+        return (radii[first] + radii[second]) / 2
+
+    def __call__(self, ratios: Tensor) -> Tensor:
+        return 1 / (1 + self.a * ratios**self.p / (1 + ratios ** (self.p - self.q)))
+
+
+class RadialNetwork(nn.Module):
+    """[edges] distances → [edges, weights]: an enveloped Bessel basis through a perceptron."""
+
+    def __init__(
+        self,
+        frequencies: Tensor,
+        envelope: Envelope,
+        perceptron: Perceptron,
+        transform: AgnesiTransform | None = None,  # of the basis's argument; with it, weights depend on the elements
+        powers: int = 1,  # the last matrix acts on the hidden values times each of this many powers of the distance
+    ) -> None:
+        super().__init__()
+        self.frequencies = nn.Parameter(frequencies)
+        self.envelope, self.perceptron, self.transform, self.powers = envelope, perceptron, transform, powers
+
+    def hidden(self, distances: Tensor, scales: Tensor | float) -> Tensor:
+        """What the last matrix acts on. `scales` are the transform's."""
+        r = distances[:, None]
+        x = r if self.transform is None else self.transform(distances / scales)[:, None]
+        hidden = self.perceptron.hidden(torch.sin(self.frequencies * x) / x * self.envelope(r))
+        return torch.cat([hidden * r**power for power in range(self.powers)], dim=1) if self.powers > 1 else hidden
+
+    def forward(self, distances: Tensor, receiver_numbers: Tensor, sender_numbers: Tensor) -> Tensor:
+        scales = (
+            1.0 if self.transform is None else self.transform.scales(receiver_numbers, sender_numbers).to(distances)
+        )
+        return self.hidden(distances, scales) @ self.perceptron.matrices[-1]

@@ -1,0 +1,1 @@
+"""Attention over neighbours and a feed-forward layer, for users' own models."""

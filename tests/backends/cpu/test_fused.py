@@ -1,0 +1,233 @@
+"""Generated kernels against their plain twins, for each instruction set and awkward channel counts."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from gpcalc import InputError
+from gpcalc.backends.radial_tables import TableLimits
+from gpcalc.kernels.cpu import compiler
+from gpcalc.kernels.cpu.attention import generate_attention, generate_attention_reverse
+from gpcalc.kernels.cpu.contraction import generate_contraction, generate_contraction_reverse
+from gpcalc.kernels.cpu.convolution_forward import generate_forward
+from gpcalc.kernels.cpu.convolution_reverse import generate_reverse
+from gpcalc.kernels.cpu.gate import generate_gate
+from gpcalc.kernels.cpu.geometry import generate_spread
+from gpcalc.kernels.cpu.linear import LinearOptions, generate_linear
+from gpcalc.kernels.cpu.norm import generate_norm
+from gpcalc.kernels.cpu.target import Target, host_target
+from gpcalc.kernels.irreps import parse_irreps, products, width
+from gpcalc.kernels.ops.attention import AttentionSpec
+from gpcalc.kernels.ops.contraction import ContractionSpec, Term
+from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
+from gpcalc.kernels.ops.gate import Activation, GateGroup, GateSpec
+from gpcalc.kernels.ops.linear import LinearSpec
+from gpcalc.nn.equivariant.gate import Gate
+from gpcalc.nn.equivariant.interaction import Interaction
+from gpcalc.nn.equivariant.linear import Linear
+from gpcalc.nn.equivariant.norm import Norm
+from gpcalc.nn.equivariant.perceptron import Perceptron
+from gpcalc.nn.equivariant.product import Product
+from gpcalc.nn.equivariant.radial import AgnesiTransform, RadialNetwork, XplorEnvelope
+from tests.graphs import graph_of
+
+SILU, TANH = Activation("silu", 1.7), Activation("tanh", 1.6)
+
+
+SLOTS = torch.arange(119) % 3
+
+
+def matrix(*shape):
+    return torch.randn(*shape, dtype=torch.float64) / shape[-2] ** 0.5
+
+
+def linear(inputs, outputs, extras=False):
+    """With `extras`, it has a bias and depends on the element."""
+    spec = LinearSpec(inputs, outputs)
+    matrices = [matrix(*[3] * extras, inputs[i].channels, outputs[o].channels) for i, o in spec.pairs]
+    return Linear(spec, matrices, *([matrix(1, outputs[0].channels)[0], SLOTS] if extras else []))
+
+
+def random_radial(convolution, transform=None):
+    perceptron = Perceptron([matrix(4, 9) / 2, matrix(9, sum(map(convolution.channels, convolution.paths)))], SILU)
+    return RadialNetwork(torch.arange(1.0, 5.0).double() * 0.7, XplorEnvelope(4.0, 3.3), perceptron, transform)
+
+
+def random_block(scalars, vectors, tensors):
+    torch.manual_seed(0)
+    gates = scalars + vectors + tensors
+    hidden, wide = (parse_irreps(f"{n}x0e+{vectors}x1o+{tensors}x2e") for n in (scalars, gates))
+    groups = [(SILU, 0, None), (TANH, scalars, gates), (SILU, scalars + vectors, gates + 3 * vectors)]
+    harmonics = [irrep for _, irrep in hidden]
+    paths = [Path(n, b.degree, c) for n, a in enumerate(harmonics) for b in harmonics for c in products(a, b)]
+    convolution = ConvolutionSpec(hidden, tuple(path for path in paths if path.output.degree <= 2))
+    outputs = parse_irreps("5x0e+3x1e+37x1o+2x3o")  # nothing feeds the last block
+    extras = scalars % 2 == 1
+    norm = Norm(matrix(1, width(wide))[0].abs() / 100, matrix(1, width(wide))[0]) if extras else None
+    gate = Gate(GateSpec(wide, hidden, tuple(GateGroup(*group) for group in groups)), norm)
+    after, skip = linear(convolution.messages, outputs, extras), linear(hidden, outputs, extras)
+    block = Interaction(gate, linear(hidden, hidden, extras), convolution, random_radial(convolution), after, skip)
+    return block.requires_grad_(False)
+
+
+def product_block(channels, table_budget=np.inf):
+    """As in MACE, but with any cubic polynomial."""
+    torch.manual_seed(0)
+    hidden = parse_irreps(f"{channels}x0e+{channels}x1o")
+    paths = [Path(n, b.degree, c) for n, (_, a) in enumerate(hidden) for _, b in hidden for c in products(a, b)]
+    convolution = ConvolutionSpec(hidden, tuple(path for path in paths if path.output in [ir for _, ir in hidden]))
+    monomials = [m for order in (1, 2, 3) for m in itertools.combinations_with_replacement(range(4), order)]
+    terms = tuple(Term(m, output) for n, m in enumerate(monomials) for output in sorted({n % 4, n % 3}))
+    product = Product(
+        ContractionSpec(hidden, hidden, terms),
+        matrix(len(terms), 5),
+        matrix(3, 5, channels),
+        SLOTS,
+        linear(hidden, hidden),
+    )
+    radial = random_radial(convolution, AgnesiTransform(1.08, 0.92, 4.58, tuple(np.linspace(0.3, 2.5, 119).tolist())))
+    block = Interaction(
+        None,
+        linear(hidden, hidden),
+        convolution,
+        radial,
+        linear(convolution.messages, hidden, True),
+        linear(hidden, hidden),
+        product,
+    )
+    block.table_limits = TableLimits(table_budget)
+    return block.requires_grad_(False)
+
+
+def run(block, dtype, fused, threads=1, degrees=None):
+    """Outputs and gradients on a random graph with empty rows, a crowded one, and edges from 1e-3 Å to the cutoff."""
+    rng = np.random.default_rng(0)
+    degrees = np.array([0, 1, 16, 17, 300, 0, *rng.integers(0, 12, 59)] if degrees is None else degrees)
+    atoms, edges = len(degrees), degrees.sum()
+    directions = rng.normal(size=(edges, 3))
+    lengths = np.concatenate([[1e-3, 3.3, 4 - 1e-6], rng.uniform(0.3, 4, edges - 3)])
+    vectors = directions * (lengths / np.linalg.norm(directions, axis=1))[:, None]
+    features = rng.normal(size=(atoms, width(block.entry.spec.inputs if block.entry else block.before.spec.inputs)))
+    if block.entry:
+        features[0, :2] = 200, -200
+    features, vectors = (torch.tensor(values, dtype=dtype, requires_grad=True) for values in (features, vectors))
+
+    graph = graph_of(degrees, rng.integers(0, atoms, edges), vectors, fused, threads, interior=atoms // 3)
+    graph.numbers, graph.composition = torch.tensor(rng.choice([1, 8, 29, 30], atoms)), dict.fromkeys([1, 8, 29, 30], 1)
+    multipliers = torch.tensor(1 / np.sqrt(1 + degrees), dtype=dtype, requires_grad=True)
+    output = block.to(dtype)(graph, features, multipliers if block.product else None)
+    adjoint = torch.tensor(rng.normal(size=output.shape), dtype=dtype)
+    *gradients, by_multiplier = graph.chain.gradient((output * adjoint).sum(), [features, vectors, multipliers])
+    return [output.detach(), *gradients, *([by_multiplier[None]] if block.product else [])]
+
+
+@pytest.fixture
+def instruction_set(request, monkeypatch):
+    """Kernels shaped for the named set. LLVM splits vectors that are too wide for this CPU."""
+    host = host_target()
+    target = Target(request.param, host.triple, host.cpu, host.features)
+    for module in ("kernels.cpu.compiler", "kernels.cpu.linear", "backends.radial_tables", "backends.cpu.updates"):
+        monkeypatch.setattr(f"gpcalc.{module}.host_target", lambda: target)
+
+
+def assert_fused_equals_plain(make_block, dtype):
+    expected, tolerance = run(make_block(), torch.float64, fused=False), 2e-4 if dtype == torch.float32 else 4e-7
+    for threads in (1, 3):
+        for found, exact in zip(run(make_block(), dtype, True, threads), expected, strict=True):
+            sizes = exact.norm(dim=1).clamp(min=exact.norm(dim=1).median())
+            assert ((found - exact).norm(dim=1) / sizes).max() < tolerance
+
+
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["32", "64"])
+
+
+@DTYPES
+@pytest.mark.parametrize("channels", [(64, 32, 16), (37, 1, 19)], ids=str)
+@pytest.mark.parametrize("instruction_set", ["avx512", "avx2", "neon"], indirect=True)
+def test_fused_against_plain(instruction_set, channels, dtype):
+    assert_fused_equals_plain(lambda: random_block(*channels), dtype)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("instruction_set", "table_budget"),
+    [("avx512", np.inf), ("avx2", np.inf), ("neon", np.inf), ("avx2", 0)],
+    indirect=["instruction_set"],
+)
+def test_a_fused_product_basis_against_plain(instruction_set, table_budget, dtype):
+    """With no budget, the tables by element pair take the highest order."""
+    assert_fused_equals_plain(lambda: product_block(19, table_budget), dtype)
+
+
+@pytest.mark.parametrize(
+    "double",
+    [
+        lambda weight: weight.mul_(2),
+        lambda weight: weight.data.copy_(2 * weight),
+        lambda weight: np.multiply(weight.numpy(), 2, out=weight.numpy()),
+    ],
+    ids=["in place", "through data", "through NumPy"],
+)
+def test_changed_weights_are_noticed(double):
+    block = random_block(37, 1, 19)
+    before = run(block, torch.float64, fused=True)[0]
+    assert block.fused() is block.fused()
+    double(block.radial.perceptron.matrices[1])
+    after = run(block, torch.float64, fused=True)[0]
+    assert not torch.allclose(before, after)
+    torch.testing.assert_close(after, run(block, torch.float64, fused=False)[0], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        (Target("neon", "aarch64-unknown-linux-gnu", "neoverse-n1", ""), r"fmla\s+v\d+\.4s"),
+        (Target("neon", "arm64-apple-darwin", "apple-m1", ""), r"fmla(\.4s|\s+v\d+\.4s)"),
+        (Target("avx2", "x86_64-unknown-linux-gnu", "znver3", ""), r"vfmadd\w+ps.*ymm"),
+        (Target("avx512", "x86_64-unknown-linux-gnu", "skylake-avx512", ""), r"vfmadd\w+ps.*zmm"),
+    ],
+    ids=lambda value: getattr(value, "cpu", ""),
+)
+def test_other_cpus_get_vector_instructions_and_no_library_calls(target, instruction):
+    block = random_block(37, 1, 19)
+    for generator, *description in [
+        (generate_forward, block.convolution, 4),
+        (generate_reverse, block.convolution, 4, True),
+        (generate_gate, block.entry.spec, True),
+        (generate_norm, 100, True),
+        (generate_contraction, product_block(19).product.spec),
+        (generate_contraction_reverse, product_block(19).product.spec),
+        (generate_attention, AttentionSpec(8, 16, 19)),
+        (generate_attention_reverse, AttentionSpec(8, 16, 19)),
+        (generate_linear, block.after.spec, LinearOptions(True, True, True)),
+    ]:
+        module, machine = compiler.optimise(compiler.generate(generator, "float32", target, *description), target)
+        assembly = machine.emit_assembly(module)
+        assert re.search(instruction, assembly) and not re.search(r"\t(callq?|blr?)\t", assembly)
+
+
+def test_an_instruction_set_that_the_cpu_lacks(monkeypatch):
+    monkeypatch.setenv("GPCALC_ISA", "altivec")
+    with pytest.raises(InputError, match="GPCALC_ISA='altivec', but this CPU can run only"):
+        host_target.__wrapped__()
+
+
+def test_the_kernel_cache_is_used_repaired_and_optional(tmp_path, monkeypatch):
+    def load():
+        return compiler._load_kernel.__wrapped__(generate_spread, "float32", host_target(), ())
+
+    monkeypatch.setenv("GPCALC_CACHE", str(tmp_path))
+    load()
+    (entry,) = (tmp_path / "kernels").iterdir()
+    whole, inode = entry.read_bytes(), entry.stat().st_ino
+    load()
+    assert entry.stat().st_ino == inode
+    for damaged in (b"", whole[:-9], whole[:100] + bytes(len(whole) - 100)):
+        entry.write_bytes(damaged)
+        load()
+        assert entry.read_bytes() == whole
+    monkeypatch.setenv("GPCALC_CACHE", str(entry))  # not a folder, so nothing can be written
+    assert load().call

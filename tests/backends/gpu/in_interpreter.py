@@ -1,0 +1,59 @@
+"""Single layers on Triton kernels. test_kernels.py runs this file in a process of its own, with TRITON_INTERPRET=1."""
+
+import pytest
+import torch
+
+from gpcalc.backends.gpu import selfcheck as checked
+from gpcalc.kernels.gpu import compiler, source
+from gpcalc.nn import attend
+from tests.backends.cpu.test_fused import product_block, random_block, run
+from tests.nn.transformer.test_attention import assert_accurate, case, output_and_gradients
+
+DEGREES = [0, 1, 2, 0, 2] * 14  # more receivers than a program takes
+
+
+def assert_block_matches(make_block, degrees=DEGREES):
+    expected = run(make_block(), torch.float64, fused=False, degrees=degrees)
+    for found, exact in zip(run(make_block(), torch.float64, fused=True, degrees=degrees), expected, strict=True):
+        assert (found - exact).abs().max() < 4e-7 * exact.abs().max()
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    compiler.load_kernel.cache_clear()
+    monkeypatch.setattr(checked, "_verdicts", {})
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_awkward_channels_with_maps_by_element():
+    assert_block_matches(lambda: random_block(37, 1, 19))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("channels", [5, 33])
+def test_in_the_shapes_that_a_gpu_gets(monkeypatch, channels):
+    """A warp takes four receivers with few channels, and with many there is more than one job. Tiles are tiny."""
+    monkeypatch.setattr(compiler, "interpreting", lambda: False)
+    monkeypatch.setattr("gpcalc.backends.gpu.tiles.__defaults__", (3,))
+    assert_block_matches(lambda: product_block(channels), degrees=[1, 0, 2, 0, 1])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(3, 19, 8, "few", 1e3), (2, 3, 3, "none", 1)], ids=str)
+def test_attention_against_dense(shape, dtype):
+    tensors, graph = case(*shape, dtype)
+    assert_accurate(output_and_gradients(attend, tensors, graph()), tensors, graph())
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"), [("* 1.01", "differs from the plain one"), ("+ nonsense", "cannot be compiled or run")]
+)
+def test_a_faulty_kernel_warns_and_the_plain_one_takes_over(monkeypatch, mistake, message):
+    add = source.Source.add_atomically
+    monkeypatch.setattr(source.Source, "add_atomically", lambda s, at, x, mask: add(s, at, f"{x} {mistake}", mask))
+    tensors, graph = case(3, 5, 7, "few", 1)
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert_block_matches(lambda: product_block(5))
+        assert_accurate(output_and_gradients(attend, tensors, graph()), tensors, graph())
+    assert [str(warning.message).split()[2] for warning in caught] == ["contraction", "convolution", "attention"]

@@ -1,0 +1,83 @@
+"""The parity suites on real GPUs. A kernel that falls back to its plain twin warns, which fails them."""
+
+import numpy as np
+import pytest
+import torch
+from ase import Atoms
+from numpy.testing import assert_allclose
+
+from benchmarks.structures import water
+from examples.transformer import Transformer
+from gpcalc import GPCalculator
+from tests.calculator.test_parallel import Exchanges
+from tests.helpers import assert_same, copper, results, sheared
+from tests.oracles import REFERENCES, SHARED, assert_hessian_matches_forces, assert_matches, needs
+from tests.toy_models import Toy
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("error::gpcalc.GPCalcWarning", "ignore:atoms .* apart"),
+]
+SHARING, NCCL = ("cuda:0", "cuda:0"), ("cuda:0", "cuda:1")
+TWO_RANKS = pytest.mark.parametrize("devices", [SHARING, pytest.param(NCCL, marks=pytest.mark.gpu(count=2))])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_sevennet_against_its_makers(pooled, dtype):
+    assert_matches(REFERENCES / "sevennet-0.extxyz", pooled(workers=1, device="cuda", dtype=dtype), dtype)
+
+
+def test_nequix_against_its_makers():
+    with GPCalculator(needs(SHARED / "models" / "nequix-mp-1.nqx"), device="cuda:0") as calc:
+        assert_matches(needs(SHARED / "reference" / "nequix-mp-1.extxyz"), calc, "float32")
+
+
+def test_mace_against_its_makers(mace_models):
+    with GPCalculator(mace_models / "mpa-0.model", device="cuda:0") as calc:
+        assert_matches(mace_models / "mpa-0.extxyz", calc, "float32")
+
+
+def test_several_tiles_against_the_cpu(pooled):
+    found, expected = (results(water(20), pooled(workers=1, threads=8, device=device)) for device in ("cuda", "cpu"))
+    assert_same(found, expected, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["attention", "dispersion"])
+def test_against_the_cpu(kind):
+    torch.manual_seed(0)
+    model, dispersion = (Transformer(), None) if kind == "attention" else (Toy(), "pbe")
+    found = []
+    for device in ("cuda:0", "cpu"):
+        with GPCalculator(model, workers=1, device=device, dtype="float64", dispersion=dispersion) as calc:
+            found.append(results(sheared(copper()), calc))
+    assert_same(*found)
+
+
+def test_a_hessian():
+    assert_hessian_matches_forces("sevennet-0", device="cuda:0")
+
+
+@TWO_RANKS
+@pytest.mark.parametrize("partition", ["spatial", "index"])
+def test_two_ranks_against_one(pooled, devices, partition):
+    one = pooled(workers=1, device="cuda", dtype="float64")
+    with GPCalculator(device=devices, partition=partition, dtype="float64") as two:
+        for atoms in (water(8), sheared(copper()), Atoms("Cu", cell=[2.5] * 3, pbc=True)):
+            assert_same(results(atoms, two), results(atoms, one))
+
+
+@TWO_RANKS
+def test_the_halo_against_all_gather(devices):
+    atoms, found = water(5, 3, 2), []
+    with GPCalculator(Exchanges(), device=devices, dtype="float64") as calc:
+        for atoms.info["all_gather"] in (False, True):
+            found.append(results(atoms, calc))
+    assert_same(*found)
+
+
+def test_tf32_is_off_unless_asked_for(pooled):
+    exact = pooled(workers=1, device="cuda", dtype="float64").get_forces(water(5))
+    assert_allclose(pooled(workers=1, device="cuda", dtype="float32").get_forces(water(5)), exact, rtol=0, atol=2e-4)
+    if torch.cuda.get_device_capability() >= (8, 0):
+        with GPCalculator(device="cuda:0", tf32=True) as calc:
+            assert 2e-4 < np.abs(calc.get_forces(water(5)) - exact).max() < 0.1

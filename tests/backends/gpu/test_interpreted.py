@@ -1,0 +1,86 @@
+"""Whole models on Triton's interpreter, through every path that a GPU takes, against the CPU's plain kernels."""
+
+import numpy as np
+import pytest
+import torch
+from ase import Atoms
+
+from examples.transformer import Transformer
+from gpcalc import GPCalculator, GPCalcWarning
+from tests.backends.gpu import pretend
+from tests.helpers import assert_same, results
+from tests.oracles import SHARED, needs
+from tests.toy_models import Toy, dense_toy_results
+
+pytestmark = pytest.mark.slow
+pytest.importorskip("triton")
+
+SHORT_DISPERSION = {"functional": "pbe", "cutoff": 6.0, "coordination_cutoff": 4.0}
+
+
+def pairs():
+    """The interpreter's time goes with the most neighbours of any atom. One pair crosses the boundary."""
+    positions = [(0, 0, 0), (0.96, 0.1, 0), (-0.3, 0.9, 0.2), (29, 9, 1), (0.4, 9.9, 1.2), (15, 0, 0)]
+    return Atoms("OHHCuOH", positions, cell=[30, 20, 20], pbc=True)
+
+
+def compare(monkeypatch, tmp_path, model, workers, tolerance, **arguments):
+    """Two ranks also pretend to share a GPU. A fallback's warning would fail the test."""
+    atoms, moved = pairs(), pairs()
+    moved.positions[0] += 0.02
+    with GPCalculator(model, workers=1, kernels="plain", **arguments | {"dtype": "float64"}) as plain:
+        expected = [results(structure, plain) for structure in (atoms, moved)]
+    assert abs(expected[0]["forces"]).max() > 0.01
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    if workers == 2:
+        pretend.use_in_ranks(monkeypatch, tmp_path)
+    with GPCalculator(model, workers=workers, threads=1, partition="index", **arguments) as calc:
+        order = [0, 3, 5, 1, 2, 4]  # both molecules span the ranks
+        for structure, exact in zip((atoms, moved)[:workers], expected, strict=False):
+            found = results(structure[order], calc)
+            assert_same(
+                found, {k: v[order] if np.ndim(v) and k != "stress" else v for k, v in exact.items()}, tolerance
+            )
+        assert workers == 1 or all(rank.ghosts for rank in calc.report().ranks)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("workers", "dtype", "tolerance"), [(1, "float64", 3e-6), (2, "float32", 2e-4)])
+def test_sevennet(monkeypatch, tmp_path, workers, dtype, tolerance):
+    dispersion = SHORT_DISPERSION if workers == 2 else None
+    compare(monkeypatch, tmp_path, "sevennet-0", workers, tolerance, dtype=dtype, dispersion=dispersion)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("workers", "dtype", "tolerance"), [(1, "float32", 2e-4), (2, "float64", 3e-6)])
+def test_mace(monkeypatch, tmp_path, mace_models, workers, dtype, tolerance):
+    compare(monkeypatch, tmp_path, mace_models / "mpa-0.model", workers, tolerance, dtype=dtype)
+
+
+@pytest.mark.filterwarnings("error")
+def test_nequix(monkeypatch, tmp_path):
+    compare(monkeypatch, tmp_path, needs(SHARED / "models" / "nequix-mp-1.nqx"), 1, 2e-4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_attention(monkeypatch, tmp_path):
+    torch.manual_seed(0)
+    compare(monkeypatch, tmp_path, Transformer((1, 8, 29), width=15, heads=3), 2, 1e-10, dtype="float64")
+
+
+def test_search_errors_empty_ranks_and_a_hessian_on_the_device(pooled, monkeypatch, tmp_path):
+    from benchmarks.structures import water
+    from tests.calculator.test_bad_input import CASES
+
+    atoms, direction = water(3, 2, 1), np.random.default_rng(0).normal(size=(18, 3))
+    expected = pooled(Toy, workers=1, dtype="float64").get_hessian_product(atoms, direction)
+    pretend.use_in_ranks(monkeypatch, tmp_path)
+    with GPCalculator(Toy(), workers=2, dtype="float64") as calc:
+        for structure in (atoms, Atoms("Cu", cell=[2.3, 2.4, 2.5], pbc=True), Atoms("H2", [(0, 0, 0), (1e7, 0, 0)])):
+            assert_same(results(structure, calc), dense_toy_results(structure))
+        np.testing.assert_allclose(calc.get_hessian_product(atoms, direction), expected, rtol=0, atol=1e-10)
+        for name in ("same image", "clump in a large box"):
+            with pytest.raises(ValueError, match=CASES[name][1]):
+                calc.get_forces(CASES[name][0])
+        with pytest.warns(GPCalcWarning, match="only 0.20 Å apart"):
+            calc.get_forces(Atoms("H2", [(0, 0, 0), (0.2, 0, 0)]))

@@ -1,0 +1,85 @@
+"""A user's script, which runs the code that its test sends through a FIFO, and prints each `answer`."""
+
+import contextlib
+import os
+import queue
+import threading
+
+import numpy as np
+from ase import units
+from ase.md.verlet import VelocityVerlet
+
+from benchmarks.structures import heat, silicon
+
+_MARK = "answer: "
+
+
+def dynamics(calc, steps, start=None):
+    """Hot silicon, whose atoms change owner. Returns the atoms."""
+    atoms = heat(silicon(2), 2000) if start is None else start
+    atoms.calc = calc
+    VelocityVerlet(atoms, units.fs).run(steps)
+    return atoms
+
+
+def main(orders):
+    import time
+    import warnings
+
+    import gpcalc
+    from tests import oracles, toy_models
+
+    warnings.simplefilter("always", gpcalc.GPCalcWarning)
+    scope = {"gpcalc": gpcalc, "np": np, "os": os, "time": time, "dynamics": dynamics, **vars(oracles)}
+    scope |= {"Toy": toy_models.Toy, "silicon": silicon}
+    with open(orders) as lines:
+        for line in lines:
+            scope["answer"] = None
+            exec(line, scope)
+            print(f"{_MARK}{scope['answer']!r}", flush=True)
+
+
+class Script:
+    """The test's end. `start(*words)` starts the process whose output has the answers."""
+
+    def __init__(self, folder, start, *first_lines):
+        os.mkfifo(orders := folder / "orders")
+        path = folder / "script.py"
+        path.write_text(
+            "\n".join([*first_lines, "from tests.pool.launchers.job import main", f"main({str(orders)!r})"])
+        )
+        self._orders = os.open(orders, os.O_RDWR)
+        self._errors = folder / "errors"
+        with self._errors.open("w") as errors:
+            self.process = start(path, stderr=errors)
+        self._lines = queue.Queue()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self):
+        with contextlib.suppress(ValueError):
+            for line in self.process.stdout:
+                if line.startswith(_MARK):
+                    self._lines.put(line.removeprefix(_MARK))
+        self._lines.put(None)
+
+    def send(self, code):
+        os.write(self._orders, f"exec({code!r})\n".encode())
+
+    def __call__(self, code):
+        self.send(code)
+        line = self._lines.get(timeout=300)
+        assert line is not None, self.errors
+        return eval(line)
+
+    def failure_of(self, code):
+        """The name and text of the error that `code` raises, and the seconds until it does."""
+        handler = "except gpcalc.GPCalcError as e: answer = type(e).__name__, str(e), time.monotonic() - began"
+        return self(f"began = time.monotonic()\ntry: {code}\n{handler}")
+
+    @property
+    def errors(self):
+        return self._errors.read_text()
+
+    def finish(self):
+        os.close(self._orders)
+        return self.process.wait(60)
