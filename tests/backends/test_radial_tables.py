@@ -9,13 +9,13 @@ from ase import units
 
 from benchmarks.stress import cells, perfect_cell
 from gpcalc import GPCalculator
+from gpcalc.backends import radial_tables
 from gpcalc.backends.radial_tables import RadialTables, TableLimits
 from gpcalc.kernels.irreps import SCALAR, parse_irreps
 from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.ops.gate import Activation
 from gpcalc.kernels.tables.slopes import with_corrected_slopes
 from gpcalc.kernels.tables.spline import tabulate
-from gpcalc.nn import radial_tables
 from gpcalc.nn.equivariant.perceptron import Perceptron
 from gpcalc.nn.equivariant.radial import AgnesiTransform, PolynomialEnvelope, RadialNetwork
 
