@@ -1,6 +1,6 @@
 """Positions to edge vectors, and edge gradients to forces and virials, in fused and plain forms."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -24,6 +24,12 @@ class Edges(NamedTuple):
     senders: Tensor  # [edges], int32
     vectors: Tensor  # [edges, 3], formed in float64 and then cast
     shortest: Tensor  # [owned], squared distance to the nearest sender, at most the cutoff's
+
+
+class Geometry(Protocol):
+    def select(self, subdomain: Subdomain, site_positions: np.ndarray, positions: np.ndarray) -> Edges: ...
+
+    def spread(self, graph: Graph, gradient: Tensor) -> Tensor: ...
 
 
 class PlainGeometry:

@@ -1,27 +1,18 @@
 """One rank's share of a structure between two rebuilds, which turns positions into graphs."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.backends.gpu.search import find_pairs_on
 from gpcalc.domain.lattice import Lattice
-from gpcalc.domain.search import find_pairs
-from gpcalc.domain.subdomain import Peers, Subdomain
-from gpcalc.graph.geometry import Edges, FusedGeometry, PlainGeometry
+from gpcalc.domain.subdomain import Subdomain
+from gpcalc.graph.geometry import Edges, Geometry
 from gpcalc.graph.graph import Graph
 from gpcalc.graph.halo import Halo
-from gpcalc.graph.workspace import Workspace, runs_triton
+from gpcalc.graph.workspace import Workspace
 from gpcalc.transport.link import Link
-
-
-def peers_of(link: Link, workspace: Workspace) -> Peers:
-    on_threads = partial(find_pairs, map_chunks=workspace.team.map)
-    search = partial(find_pairs_on, workspace.device) if runs_triton(workspace.device) else on_threads
-    return Peers(link.rank, link.size, link.all_to_all, search)
 
 
 class Shard:
@@ -29,7 +20,7 @@ class Shard:
         self,
         subdomain: Subdomain,
         composition: dict[int, int],
-        geometry: FusedGeometry | PlainGeometry,
+        geometry: Geometry,
         link: Link,
         workspace: Workspace,
     ) -> None:

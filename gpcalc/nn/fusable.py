@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gpcalc.graph.graph import Graph
+from gpcalc.graph.workspace import Workspace
 
 
 class FusedForm(Protocol):
@@ -43,7 +44,7 @@ class Fusable(nn.Module):
     def fuse(self) -> FusedForm:
         raise NotImplementedError
 
-    def fused(self, weights: list[Tensor] | None = None) -> FusedForm:
+    def fused(self, workspace: Workspace, weights: list[Tensor] | None = None) -> FusedForm:
         """The fused form, made again if the weights have changed.
 
         A write through `.data` or NumPy leaves no trace but the values, so those are compared unless it is sealed.
@@ -62,7 +63,7 @@ class Fusable(nn.Module):
         if training or not graph.workspace.fused:
             return self.plain(graph, graph.vectors, *inputs)
         tensors = (None if tensor is None else tensor.contiguous() for tensor in (graph.vectors, *inputs))
-        output, token = _Fused.apply(self, self.fused(weights), graph, graph.chain.token, *tensors)
+        output, token = _Fused.apply(self, self.fused(graph.workspace, weights), graph, graph.chain.token, *tensors)
         if token.requires_grad:
             graph.chain.token = token
         return output

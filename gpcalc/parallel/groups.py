@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from gpcalc.errors import InputError
-from gpcalc.graph.workspace import Workspace
+from gpcalc.backends.choice import make_workspace
 from gpcalc.transport.link import Link
 
 
@@ -36,7 +36,7 @@ class Groups:
         self.mesh: DeviceMesh | None = None
         if distributed:
             self.mesh = init_device_mesh("cpu", (self.data_size, size), mesh_dim_names=("data", "graph"))
-        self._workspace = Workspace(fused=True, threads=torch.get_num_threads())
+        self._workspace = make_workspace(fused=True, threads=torch.get_num_threads())
         group = self.mesh.get_group("graph") if self.mesh is not None and size > 1 else None
         self._link = Link(group, self._workspace.meter)
 

@@ -8,13 +8,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from gpcalc.backends.choice import make_peers
 from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import Structure, cell_volume, check_geometry
 from gpcalc.domain.subdomain import RefusedElsewhere, build_subdomain
 from gpcalc.errors import InputError
 from gpcalc.graph.geometry import PlainGeometry
 from gpcalc.graph.graph import Graph
-from gpcalc.graph.shard import Shard, peers_of
+from gpcalc.graph.shard import Shard
 from gpcalc.models.contract import owned_energies
 from gpcalc.parallel.groups import Groups
 from gpcalc.transport.chain import Chain
@@ -57,7 +58,7 @@ def build_graph(
     atoms = ids, structure.numbers[ids], structure.positions[ids]
     fault = None
     try:
-        subdomain = build_subdomain(*atoms, layout.lattice, layout.origin, cutoff, 0.0, peers_of(link, workspace))
+        subdomain = build_subdomain(*atoms, layout.lattice, layout.origin, cutoff, 0.0, make_peers(link, workspace))
     except (InputError, RefusedElsewhere) as error:
         fault = str(error)
     link.refuse_together(fault)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpcalc.backends.choice import make_geometry, make_peers, make_workspace
 from gpcalc.catalogue.functionals import resolve_dispersion
 from gpcalc.domain.subdomain import RefusedElsewhere, build_subdomain
 from gpcalc.errors import GPCalcError, InputError
-from gpcalc.graph.geometry import FusedGeometry, PlainGeometry
-from gpcalc.graph.shard import Shard, peers_of
-from gpcalc.graph.workspace import Workspace, runs_triton
+from gpcalc.graph.geometry import PlainGeometry
+from gpcalc.graph.shard import Shard
 from gpcalc.models.contract import known_elements, move
 from gpcalc.models.dispersion.references import ELEMENTS
 from gpcalc.models.dispersion.term import DISPERSION_BYTES, DispersionTerm
@@ -72,7 +72,7 @@ class Worker:
         refusal = None
         try:
             device = devices.open_device(start.device, settings.tf32)
-            self._skin, self._workspace = settings.skin, Workspace(fused, start.threads, self._meter, device)
+            self._skin, self._workspace = settings.skin, make_workspace(fused, start.threads, self._meter, device)
             self._load(start, dtype)
             parameters = resolve_dispersion(settings.dispersion)
             self._dispersion = DispersionTerm(parameters, self._link, self._workspace) if parameters else None
@@ -96,9 +96,7 @@ class Worker:
         workspace, settings = self._workspace, start.settings
         self._model = move(load_model(start.source, dtype, settings.head, settings.trust_checkpoint), workspace.device)
         self._cutoff = float(self._model.cutoff)
-        self._geometry: FusedGeometry | PlainGeometry = PlainGeometry(self._cutoff, dtype, workspace.device)
-        if workspace.fused and not runs_triton(workspace.device):
-            self._geometry = FusedGeometry(self._cutoff, dtype, workspace)
+        self._geometry = make_geometry(self._cutoff, dtype, workspace)
         layers = [layer for layer in self._model.modules() if isinstance(layer, Fusable)]
         for layer in layers:
             layer.sealed = not start.source.is_module  # no code of the user's can reach a checkpoint's weights
@@ -114,13 +112,13 @@ class Worker:
 
     def _compile(self, layers: list[Fusable], rank: int) -> None:
         for index in range(len(layers)):  # starting at different layers, ranks fill a cold cache for each other
-            layers[(index + rank) % len(layers)].fused()
+            layers[(index + rank) % len(layers)].fused(self._workspace)
             self._meter.ticks += 1
 
     def _rebuild(self, request: Rebuild) -> Rebuilt | Refused:
         self._stepper, self._composition = None, request.composition
         link, atoms = self._link, (request.ids, request.numbers, request.positions)
-        peers = peers_of(link, self._workspace)
+        peers = make_peers(link, self._workspace)
         try:
             with self._meter.phase("neighbours"):
                 subdomain = build_subdomain(*atoms, request.lattice, request.origin, self._cutoff, self._skin, peers)

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpcalc.backends.choice import make_peers
 from gpcalc.backends.pair_sums import PairSweeps
 from gpcalc.catalogue.functionals import Dispersion
 from gpcalc.domain.halo_plan import HaloPlan
 from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.subdomain import surroundings
 from gpcalc.graph.halo import Halo
-from gpcalc.graph.shard import peers_of
 from gpcalc.graph.workspace import Workspace
 from gpcalc.kernels.ops.pairs import Attraction, Coordination, CoordinationForce
 from gpcalc.models.dispersion.references import References
@@ -45,7 +45,7 @@ class DispersionTerm:
     ) -> tuple[PairSweeps | None, Halo, Tensor]:
         link, workspace = self._link, self._workspace
         reach, rows = max(self._parameters.cutoff, self._parameters.coordination_cutoff), lattice.fractional(positions)
-        near = surroundings(np.column_stack([rows, kinds]), lattice, reach, peers_of(link, workspace))
+        near = surroundings(np.column_stack([rows, kinds]), lattice, reach, make_peers(link, workspace))
         plan = HaloPlan(len(rows), 0, np.concatenate(near.offered), list(map(len, near.offered)), near.offer_sizes)
         fractional = np.add(near.site_shifts, near.rows[near.site_atoms, :3], out=near.site_shifts)
         arrays = lattice.cartesian(fractional), near.site_atoms, near.own_sites, near.rows[:, 3].astype(np.int64)
