@@ -1,1 +1,20 @@
-"""Cells, partitions, neighbour lists and halo plans, in NumPy."""
+"""How a structure is divided among the ranks, and how each rank finds its neighbours. It is all NumPy.
+
+Dividing the atoms and searching for their neighbours is called a rebuild. The search reaches further than the model's
+cutoff, by a margin called the skin, so that one rebuild serves many steps.
+
+Used by the driver and the ranks alike:
+    conventions.py  Constants that arrays are laid out by.
+    structure.py    The arrays that define a calculation, and the checks of them.
+    lattice.py      The cell, in a form that makes skewed and partly open cells no special case.
+    region.py       Which periodic images of which atoms lie in a box.
+
+The driver's half of a rebuild:
+    partition.py    Which rank owns which atoms.
+    layout.py       The record of that choice, and the test of whether the neighbour lists still hold.
+
+A rank's half of a rebuild:
+    search.py       The neighbour search.
+    subdomain.py    The rank's atoms, ghosts and edges, found by talking to the other ranks.
+    halo_plan.py    Which rows the rank sends and receives in every later halo exchange.
+"""

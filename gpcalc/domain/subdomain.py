@@ -1,4 +1,21 @@
-"""One rank's share of a rebuild: its skin list and halo plan, found by asking only the ranks nearby."""
+"""One rank's share of a rebuild: its atoms, its ghosts, its list of edges and its halo plan.
+
+The driver tells a rank only which atoms it owns. The ranks work out the rest together, and no rank ever holds the whole
+structure. Every rank takes these steps, of which those marked with * are collectives:
+
+1. * It tells every rank its box, which holds all points within reach (cutoff + skin) of its atoms.
+2. * It offers each other rank those of its atoms that have a periodic image in that rank's box. Its own atoms and those
+     that it is offered are its candidates.
+3.   It lists the candidates' images in its box. Such an image is called a site.
+4.   It searches the sites for its own atoms' neighbours, which gives its edges.
+5. * It tells the others whether the search has found the structure unusable, so that all stop together.
+6. * It tells each rank which of its offers an edge uses. Those atoms become its ghosts, and what the others tell it in
+     turn becomes the list of rows that it sends in every halo exchange.
+7.   It numbers its atoms in local order (see `HaloPlan`), and drops the sites that no edge uses.
+
+An atom is a ghost once, however many of its images are near. Images exist only as sites, so a cell that is thinner than
+the cutoff is no special case.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +29,13 @@ from gpcalc.domain.region import atoms_near, images_in, reach_box
 from gpcalc.domain.search import compact_order, find_pairs
 from gpcalc.errors import InputError
 
+# Takes an array for each rank, and returns the array that each rank had for this one.
 AllToAll = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
+# An atom is offered to another rank as one row of float64, which holds whole numbers exactly. These are its columns.
+_FRACTIONAL = slice(0, 3)
+_ID = 3
+_NUMBER = 4
 
 
 class RefusedElsewhere(Exception):
@@ -21,55 +44,87 @@ class RefusedElsewhere(Exception):
 
 @dataclass(frozen=True)
 class Subdomain:
-    """A site is one periodic image of a local atom. Edges name their sender's site."""
+    """All that a rank keeps of a rebuild. Its arrays over atoms are in local order.
+
+    The edges of owned atom `receiver` are those from `edge_starts[receiver]` up to `edge_starts[receiver + 1]`. Each
+    names its sender's site, and a site is one periodic image of a local atom:
+
+        site = edge_sites[edge]
+        sender = site_atoms[site]
+        vector = positions[sender] + site_shifts[site] @ lattice.basis - positions[receiver]
+
+    The positions are those of the images that lie nearest to `reference`. The list holds every edge that was shorter
+    than cutoff + skin at the rebuild. On each step, the rank selects those that are then shorter than the cutoff.
+    """
 
     lattice: Lattice
-    order: np.ndarray  # [owned]: where each local row was in the driver's list
-    ids: np.ndarray  # [local]
-    numbers: np.ndarray  # [local]
-    reference: np.ndarray  # [owned, 3], fractional and wrapped
+    order: np.ndarray  # [owned]: where each atom stands in the arrays that the driver sends to this rank
+    ids: np.ndarray  # [local]: each atom's index in the user's structure
+    numbers: np.ndarray  # [local], atomic numbers
+    reference: np.ndarray  # [owned, 3]: the fractional coordinates at the rebuild, wrapped
     site_atoms: np.ndarray  # [sites], int32
-    site_shifts: np.ndarray  # [sites, 3], in the lattice's basis
+    site_shifts: np.ndarray  # [sites, 3], whole numbers as float64
     edge_starts: np.ndarray  # [owned + 1]
-    edge_sites: np.ndarray  # [edges within cutoff + skin], int32
+    edge_sites: np.ndarray  # [edges], int32
     plan: HaloPlan
 
 
 @dataclass(frozen=True)
 class Peers:
+    """What a rebuild needs from the rank that runs it. They are plain functions, so this package needs no torch."""
+
     rank: int
-    size: int
+    size: int  # the number of ranks
     all_to_all: AllToAll
-    search: Callable[..., tuple[np.ndarray, np.ndarray]] = find_pairs  # on this rank's threads or device
+    search: Callable[..., tuple[np.ndarray, np.ndarray]] = find_pairs  # or its like, on this rank's threads or device
 
     def refuse_together(self, error: InputError | None) -> None:
-        """Raise on every rank if any has an error, so that none is left waiting."""
-        flags = self.all_to_all([np.ones(int(error is not None))] * self.size)
+        """Raise on every rank if any has an error, so that none is left waiting. Every rank must call it."""
+        # The message's length is its content: one element for an error, and none otherwise.
+        message = np.ones(0 if error is None else 1)
+        messages = self.all_to_all([message] * self.size)
         if error is not None:
             raise error
-        if any(map(len, flags)):
+        if any(len(received) > 0 for received in messages):
             raise RefusedElsewhere
 
 
 class Surroundings(NamedTuple):
-    rows: np.ndarray  # the owned atoms', then those that other ranks have offered
-    offered: list[np.ndarray]  # for each rank, the owned atoms offered to it
-    offer_sizes: list[int]
-    site_atoms: np.ndarray
-    site_shifts: np.ndarray
-    own_sites: np.ndarray  # [owned]
+    """A rank's candidates, and their images in its box."""
+
+    rows: np.ndarray  # [candidates, columns]: the owned atoms' rows, then those offered by rank 0, by rank 1, ...
+    offered: list[np.ndarray]  # for each rank, the owned atoms that were offered to it
+    offer_sizes: list[int]  # for each rank, how many atoms it has offered to this one
+    site_atoms: np.ndarray  # [sites]: the candidate of which each site is an image
+    site_shifts: np.ndarray  # [sites, 3]: the lattice vectors from that candidate to the site
+    own_sites: np.ndarray  # [owned]: the site where each owned atom lies itself
 
 
 def surroundings(rows: np.ndarray, lattice: Lattice, reach: float, peers: Peers) -> Surroundings:
-    """Every image that could be within reach of the owned atoms, whose `rows` begin with fractional coordinates."""
-    box = reach_box(lattice, rows[:, :3], reach)
-    offered = atoms_near(lattice, rows[:, :3], np.array(peers.all_to_all([box] * peers.size)))
-    offered[peers.rank] = offered[peers.rank][:0]
-    offers = peers.all_to_all([rows[chosen] for chosen in offered])
+    """Find every image that could be within `reach` Å of an owned atom (steps 1 to 3). Every rank must call it.
+
+    `rows` has shape [owned, columns]. Its first three columns are fractional coordinates, and any others travel along.
+    """
+    fractional = rows[:, _FRACTIONAL]
+    box = reach_box(lattice, fractional, reach)
+    boxes = np.array(peers.all_to_all([box] * peers.size))
+
+    offered = atoms_near(lattice, fractional, boxes)
+    offered[peers.rank] = np.empty(0, np.int64)  # its own atoms are candidates already
+    offers = peers.all_to_all([rows[atoms] for atoms in offered])
     candidates = np.concatenate([rows, *offers])
-    site_atoms, site_shifts = images_in(lattice, candidates[:, :3], box)
-    own_sites = np.flatnonzero((site_atoms < len(rows)) & ~site_shifts.any(axis=1))
-    return Surroundings(candidates, offered, list(map(len, offers)), site_atoms, site_shifts, own_sites)
+
+    site_atoms, site_shifts = images_in(lattice, candidates[:, _FRACTIONAL], box)
+    is_of_owned_atom = site_atoms < len(rows)
+    is_shifted = site_shifts.any(axis=1)
+    return Surroundings(
+        rows=candidates,
+        offered=offered,
+        offer_sizes=[len(offer) for offer in offers],
+        site_atoms=site_atoms,
+        site_shifts=site_shifts,
+        own_sites=np.flatnonzero(is_of_owned_atom & ~is_shifted),
+    )
 
 
 def build_subdomain(
@@ -82,57 +137,115 @@ def build_subdomain(
     skin: float,
     peers: Peers,
 ) -> Subdomain:
-    """Every rank calls this with the atoms that it owns."""
-    owned = len(ids)
-    fractional = lattice.wrap(lattice.fractional(positions), origin)
-    order = compact_order(lattice.cartesian(fractional))
-    mine = np.column_stack([fractional, ids, numbers])[order]
+    """Take the steps in this module's docstring. Every rank must call it, with the atoms that it owns.
 
-    candidates, offered, offer_sizes, site_atoms, site_shifts, own_sites = surroundings(
-        mine, lattice, cutoff + skin, peers
+    Args:
+        ids: The owned atoms' indices in the user's structure, of shape [owned].
+        numbers: Their atomic numbers.
+        positions: Their positions, of shape [owned, 3], in Å.
+        lattice: The driver's choice of lattice vectors.
+        origin: The driver's choice of where to cut the periodic directions open, in fractional coordinates.
+        cutoff: The model's cutoff, in Å.
+        skin: How far the search reaches beyond the cutoff, in Å.
+        peers: The way to the other ranks.
+
+    Raises:
+        InputError: If this rank finds that two atoms coincide, or that one has too many neighbours.
+        RefusedElsewhere: If only other ranks find that.
+    """
+    owned = len(ids)
+    reach = cutoff + skin
+    fractional = lattice.wrap(lattice.fractional(positions), origin)
+    compact = compact_order(lattice.cartesian(fractional))
+    owned_rows = np.column_stack([fractional, ids, numbers])[compact]
+
+    near = surroundings(owned_rows, lattice, reach, peers)
+    candidates = near.rows
+    edge_counts, edge_sites = _search_together(near, lattice, cutoff, reach, peers)
+
+    # Step 6: only the offers that an edge uses become ghosts.
+    site_is_used = np.zeros(len(near.site_atoms), bool)
+    site_is_used[edge_sites] = True
+    candidate_is_used = np.zeros(len(candidates), bool)
+    candidate_is_used[near.site_atoms[site_is_used]] = True
+    offer_is_used = candidate_is_used[owned:]
+    accepted, requested = _settle_offers(near, offer_is_used, peers)
+
+    # Step 7: interior atoms come first. The sort is stable, so both groups of owned atoms stay in compact order.
+    is_boundary = _has_ghost_sender(near, edge_counts, edge_sites)
+    owned_candidates = np.argsort(is_boundary, kind="stable")
+    ghost_candidates = owned + np.flatnonzero(offer_is_used)
+    local_candidates = np.concatenate([owned_candidates, ghost_candidates])
+    local_atom_of_candidate = np.zeros(len(candidates), np.int32)
+    local_atom_of_candidate[local_candidates] = np.arange(len(local_candidates))
+
+    # The edges follow their receivers into the new order, and the sites that are kept get new numbers.
+    ends_on_boundary = np.repeat(is_boundary, edge_counts)
+    edge_sites = np.concatenate([edge_sites[~ends_on_boundary], edge_sites[ends_on_boundary]])
+    new_number_of_site = np.cumsum(site_is_used, dtype=np.int32) - 1
+
+    plan = HaloPlan(
+        owned=owned,
+        interior=owned - int(is_boundary.sum()),
+        send_rows=local_atom_of_candidate[np.concatenate(requested)].astype(np.int64),
+        send_counts=[len(atoms) for atoms in requested],
+        receive_counts=[len(offers) for offers in accepted],
     )
-    sites = lattice.cartesian(candidates[site_atoms, :3] + site_shifts)
-    site_ids = candidates[site_atoms, 3].astype(np.int64)
+    return Subdomain(
+        lattice=lattice,
+        order=compact[owned_candidates],
+        ids=candidates[local_candidates, _ID].astype(np.int64),
+        numbers=candidates[local_candidates, _NUMBER].astype(np.int64),
+        reference=candidates[owned_candidates, _FRACTIONAL],
+        site_atoms=local_atom_of_candidate[near.site_atoms[site_is_used]],
+        site_shifts=near.site_shifts[site_is_used],
+        edge_starts=np.concatenate([[0], np.cumsum(edge_counts[owned_candidates])]),
+        edge_sites=new_number_of_site[edge_sites],
+        plan=plan,
+    )
+
+
+def _search_together(
+    near: Surroundings, lattice: Lattice, cutoff: float, reach: float, peers: Peers
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take steps 4 and 5. Return the number of each owned atom's edges, and the site of each edge's sender."""
+    sites = lattice.cartesian(near.rows[near.site_atoms, _FRACTIONAL] + near.site_shifts)
+    site_ids = near.rows[near.site_atoms, _ID].astype(np.int64)
     refusal = None
     try:
-        counts, edge_sites = peers.search(sites, own_sites, cutoff, cutoff + skin, site_ids)
+        edge_counts, edge_sites = peers.search(sites, near.own_sites, cutoff, reach, site_ids)
     except InputError as error:
         refusal = error
     peers.refuse_together(refusal)
+    return edge_counts, edge_sites
 
-    # Only offers that an edge uses become ghosts.
-    used_sites = np.zeros(len(sites), bool)
-    used_sites[edge_sites] = True
-    needed = np.zeros(len(candidates), bool)
-    needed[site_atoms[used_sites]] = True
-    accepted = [np.flatnonzero(part) for part in np.split(needed[owned:], np.cumsum(offer_sizes)[:-1])]
-    requests = peers.all_to_all(accepted)
 
-    boundary = np.zeros(owned, bool)
-    starts = np.cumsum(counts) - counts
-    boundary[counts > 0] = np.logical_or.reduceat((site_atoms >= owned)[edge_sites], starts[counts > 0])
-    local = np.concatenate([np.argsort(boundary, kind="stable"), owned + np.flatnonzero(needed[owned:])])
-    row_of = np.zeros(len(candidates), np.int32)
-    row_of[local] = np.arange(len(local))
-    on_boundary = np.repeat(boundary, counts)
-    edge_sites = np.concatenate([edge_sites[~on_boundary], edge_sites[on_boundary]])
+def _settle_offers(
+    near: Surroundings, offer_is_used: np.ndarray, peers: Peers
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Tell every rank which of its offers this one accepts, and learn which of this rank's atoms it needs.
 
-    send_rows = np.concatenate([rows[chosen] for rows, chosen in zip(offered, requests, strict=True)])
-    return Subdomain(
-        lattice,
-        order=order[local[:owned]],
-        ids=candidates[local, 3].astype(np.int64),
-        numbers=candidates[local, 4].astype(np.int64),
-        reference=candidates[local[:owned], :3],
-        site_atoms=row_of[site_atoms[used_sites]],
-        site_shifts=site_shifts[used_sites],
-        edge_starts=np.concatenate([[0], np.cumsum(counts[local[:owned]])]),
-        edge_sites=(np.cumsum(used_sites, dtype=np.int32) - 1)[edge_sites],
-        plan=HaloPlan(
-            owned,
-            interior=owned - int(boundary.sum()),
-            send_rows=row_of[send_rows].astype(np.int64),
-            send_counts=list(map(len, requests)),
-            receive_counts=list(map(len, accepted)),
-        ),
-    )
+    `offer_is_used` has an entry for each candidate that is not owned.
+
+    Returns:
+        Two lists, each with an array for every rank. The first has the places, within that rank's offer, of the atoms
+        that this rank accepts. The second has the owned candidates that that rank has accepted.
+    """
+    offer_ends = np.cumsum(near.offer_sizes)
+    accepted = [np.flatnonzero(is_used) for is_used in np.split(offer_is_used, offer_ends[:-1])]
+    accepted_by_peers = peers.all_to_all(accepted)
+    requested = [atoms[places] for atoms, places in zip(near.offered, accepted_by_peers, strict=True)]
+    return accepted, requested
+
+
+def _has_ghost_sender(near: Surroundings, edge_counts: np.ndarray, edge_sites: np.ndarray) -> np.ndarray:
+    """Say for each owned atom whether any of its senders is a ghost, which makes it a boundary atom."""
+    owned = len(edge_counts)
+    site_is_ghost = near.site_atoms >= owned
+    edge_starts = np.cumsum(edge_counts) - edge_counts
+
+    # For an atom with no edges, `reduceat` would give the next atom's first edge, so such atoms are left out.
+    has_edges = edge_counts > 0
+    result = np.zeros(owned, bool)
+    result[has_edges] = np.logical_or.reduceat(site_is_ghost[edge_sites], edge_starts[has_edges])
+    return result
