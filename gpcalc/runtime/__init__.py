@@ -1,1 +1,13 @@
-"""What a process needs at run time, whatever it computes: memory, threads, clocks, a cache."""
+"""What a process needs at run time, whatever it computes. Nothing here knows of atoms, or imports torch.
+
+For computing:
+    arena.py      Memory for a step's large arrays, which is kept between steps.
+    team.py       The compute threads of one rank, each with its scratch memory.
+    mailboxes.py  An all-to-all between the ranks of one machine, through files in memory.
+    meter.py      Where a rank's time goes, and how much memory it has used.
+
+For files:
+    cache.py      The cache on disk, for downloaded models and compiled kernels.
+    files.py      Writing a user's file so that a kill never leaves half of it.
+    signals.py    Ctrl-C and SIGTERM as exceptions that never land in the middle of a write.
+"""

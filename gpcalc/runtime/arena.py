@@ -1,23 +1,31 @@
 """Memory for a step's large arrays, kept between steps.
 
-Fresh pages cost a fault each, which for a step's arrays rivals the arithmetic. The system allocator
-either returns them to the kernel or fragments, so large arrays come from one mapping, first fit.
+The first touch of a fresh page of memory costs a page fault, and for a step's arrays those faults take about as long as
+the arithmetic. The system's allocator either gives freed pages back to the operating system, so that they are fresh
+again, or lets them fragment. So a rank keeps one block of memory from step to step, and cuts its large arrays from it.
 """
 
 import contextlib
 import math
 import mmap
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpcalc.runtime.team import aligned_zeros
 
-_PAGE, _HUGE_PAGE = 4096, 2**21
+_PAGE = 4096  # bytes
+_HUGE_PAGE = 2**21  # bytes
+_WORTH_A_HUGE_PAGE = _HUGE_PAGE // 8  # bytes
+
+_SPARE_FACTOR = 1.5  # a new block is this much larger than the last step's peak, for gaps and for growth
+_WASTE_FACTOR = 4  # a block that is this much larger than the last step's peak is replaced
 
 
-def _map(size: int) -> np.ndarray:
+def _map_pages(size: int) -> np.ndarray:
+    """Get `size` bytes of zeros straight from the operating system, on huge pages if it grants them."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
@@ -26,50 +34,82 @@ def _map(size: int) -> np.ndarray:
 
 
 def zeros_on_huge_pages(count: int, dtype: DTypeLike) -> np.ndarray:
-    """For a table that kernels read at random. On small pages it falls unevenly on the L2 cache, and misses the TLB."""
+    """Make a flat array of zeros for a table that kernels read at random.
+
+    On small pages such a table falls unevenly on the L2 cache, and has more pages than the TLB can remember.
+    """
     size = count * np.dtype(dtype).itemsize
-    if size < _HUGE_PAGE // 8:
+    if size < _WORTH_A_HUGE_PAGE:
         return aligned_zeros(count, dtype)
-    pages = _map(size + 2 * _HUGE_PAGE)
-    start = -pages.ctypes.data % _HUGE_PAGE
-    return pages[start : start + size].view(dtype)
+    # One spare huge page lets the table start on a boundary, and the other lets it end inside a whole huge page.
+    pages = _map_pages(size + 2 * _HUGE_PAGE)
+    to_boundary = -pages.ctypes.data % _HUGE_PAGE
+    return pages[to_boundary : to_boundary + size].view(dtype)
+
+
+class _Span(NamedTuple):
+    """Bytes that have been handed out. They are free again once their array is gone."""
+
+    start: int  # in the arena's block, or zero for a span that has a mapping of its own
+    size: int
+    array: weakref.ref  # calling it gives None once the array is gone
 
 
 class Arena:
-    """Hands out page-aligned arrays. Their space is free again once nothing refers to them."""
+    """Hands out page-aligned arrays. An array's space is free again once nothing refers to it or to a view of it.
+
+    An array goes into the first gap of the block that is large enough. If there is none, it gets a mapping of its own,
+    and the next `resize` makes a larger block. So the first step is slow, and later steps touch no fresh page.
+    """
 
     def __init__(self) -> None:
         self._block = np.empty(0, np.uint8)
-        self._inside: list[tuple[int, int, weakref.ref]] = []  # start, stop, the array living there
-        self._outside: list[tuple[int, weakref.ref]] = []  # arrays that did not fit
-        self._peak = 0
-        self._overflowed = False
+        self._inside: list[_Span] = []  # in the block, sorted by start
+        self._outside: list[_Span] = []  # those that did not fit
+        self._peak = 0  # the most bytes in use at once, since the last resize
+        self._overflowed = False  # whether any array has not fitted since then
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """Like `np.empty`."""
         used = math.prod(shape) * np.dtype(dtype).itemsize
-        size = (used // _PAGE + 1) * _PAGE
-        self._inside = [span for span in self._inside if span[2]() is not None]
-        self._outside = [span for span in self._outside if span[1]() is not None]
-        live = sum(stop - start for start, stop, _ in self._inside) + sum(n for n, _ in self._outside)
-        self._peak = max(self._peak, live + size)
+        size = (used // _PAGE + 1) * _PAGE  # whole pages, and never none
 
-        start, slot = 0, 0
-        while slot < len(self._inside) and self._inside[slot][0] - start < size:
-            start = self._inside[slot][1]
-            slot += 1
+        self._inside = [span for span in self._inside if span.array() is not None]
+        self._outside = [span for span in self._outside if span.array() is not None]
+        in_use = sum(span.size for span in self._inside + self._outside)
+        self._peak = max(self._peak, in_use + size)
+
+        start, place_in_list = self._first_gap(size)
         if start + size <= len(self._block):
-            # Going through a memoryview makes `owner` the base of every view, so it lives as long as they do.
+            # A view of a slice would refer to the block, and let the slice die. Going through a memoryview makes
+            # `owner` the base of every view, so it lives as long as they do.
             owner = np.frombuffer(self._block[start : start + size].data, np.uint8)
-            self._inside.insert(slot, (start, start + size, weakref.ref(owner)))
+            self._inside.insert(place_in_list, _Span(start, size, weakref.ref(owner)))
         else:
-            owner = _map(size)
-            self._outside.append((size, weakref.ref(owner)))
+            owner = _map_pages(size)
+            self._outside.append(_Span(0, size, weakref.ref(owner)))
             self._overflowed = True
         return owner[:used].view(dtype).reshape(shape)
 
+    def _first_gap(self, size: int) -> tuple[int, int]:
+        """Return where the first gap of `size` bytes starts, and how many spans lie before it.
+
+        If no gap between the spans is large enough, it is the one after the last span, where the block may end sooner.
+        """
+        start = 0
+        for index, span in enumerate(self._inside):
+            if span.start - start >= size:
+                return start, index
+            start = span.start + span.size
+        return start, len(self._inside)
+
     def resize(self) -> None:
-        """Between steps: fit the mapping to what the last step needed. Untouched pages cost nothing."""
-        if self._overflowed or 4 * self._peak < len(self._block):
-            self._block = _map(self._peak * 3 // 2 + _PAGE)
+        """Fit the block to what the last step needed. Call it between steps.
+
+        Spare room is free, since pages cost nothing until they are touched. Arrays in an old block keep it alive.
+        """
+        if self._overflowed or len(self._block) > _WASTE_FACTOR * self._peak:
+            self._block = _map_pages(int(_SPARE_FACTOR * self._peak) + _PAGE)
             self._inside = []
-        self._peak, self._overflowed = 0, False
+        self._peak = 0
+        self._overflowed = False

@@ -7,6 +7,7 @@ from pathlib import Path
 
 
 def flush_to_disk(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -16,7 +17,10 @@ def flush_to_disk(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields the name to write to. It has the same ending, from which ASE chooses a format."""
+    """Yield a temporary name to write to, and rename that file to `path` if the block ends without an error.
+
+    The temporary name has the same ending as `path`, because ASE chooses a format by the ending.
+    """
     partial = path.with_name(f".partial-{path.name}")
     try:
         yield partial

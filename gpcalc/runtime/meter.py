@@ -1,4 +1,4 @@
-"""Where a rank's time goes, and the signs of progress that its heartbeat carries."""
+"""Where a rank's time goes, and the signs of progress that its heartbeat carries to the driver."""
 
 import resource
 import sys
@@ -8,38 +8,51 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+# The names under which time is booked, in the order of a report's columns.
 PHASES = ("neighbours", "kernels", "dense", "dispersion", "exchange", "waiting")
 
 
 class Meter:
+    """One rank's counters. The driver reads them to make its report, and to tell a slow rank from one that is stuck."""
+
     def __init__(self) -> None:
-        self.seconds: defaultdict[str, float] = defaultdict(float)
+        # Of the current request:
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # by phase
         self.bytes_sent = 0
-        self.ticks = 0  # pieces of work finished
-        self.collectives = 0  # collectives started
-        self.waiting = False  # blocked on other ranks
+        self.collectives = 0  # how many have been started
+
+        # Signs of progress:
+        self.ticks = 0  # goes up whenever a piece of work is finished
+        self.waiting = False  # whether the rank is waiting for other ranks at this moment
 
     def reset(self) -> None:
+        """Start the counts of a new request."""
         self.seconds.clear()
-        self.bytes_sent = self.collectives = 0
+        self.bytes_sent = 0
+        self.collectives = 0
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Time that phases inside this one book is not counted twice."""
-        started, booked = time.perf_counter(), sum(self.seconds.values())
+        """Book the time of a block under `name`, less any time that phases inside the block have booked."""
+        started = time.perf_counter()
+        booked_before = sum(self.seconds.values())
         self.waiting = name == "waiting"
         try:
             yield
         finally:
             self.waiting = False
-            inner = sum(self.seconds.values()) - booked
-            self.seconds[name] += time.perf_counter() - started - inner
+            booked_inside = sum(self.seconds.values()) - booked_before
+            self.seconds[name] += time.perf_counter() - started - booked_inside
             self.ticks += 1
 
 
 def peak_memory() -> int:
-    """This process's largest resident size, in bytes."""
-    try:  # on Linux getrusage would also count the parent's peak from before exec
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    """Return the largest resident size that this process has had, in bytes."""
+    # On Linux, getrusage would also count the parent's peak from before exec. The line reads "VmHWM:  1234 kB".
+    try:
+        status = Path("/proc/self/status").read_text()
+        kilobytes = status.split("VmHWM:")[1].split()[0]
+        return 1024 * int(kilobytes)
     except (OSError, IndexError):
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+        return bytes_per_unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,4 +1,15 @@
-"""Ctrl-C and SIGTERM as exceptions that never land in the middle of a write."""
+"""Ctrl-C and SIGTERM as exceptions that never land in the middle of a write.
+
+Python raises KeyboardInterrupt wherever the main thread happens to be, and by default SIGTERM, which a scheduler sends
+at the end of a job's time, ends the process with no clean-up at all. Long runs use `Interrupts` instead:
+
+    with Interrupts() as interrupts:
+        try:
+            compute()  # a signal raises here at once
+        finally:
+            with interrupts.held():
+                save()  # a signal waits until this is done
+"""
 
 import contextlib
 import signal
@@ -7,54 +18,73 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Self
 
+_Handler = Callable[[int, FrameType | None], Any]
+
+_SIGNAL_STATUS_BASE = 128  # a shell reports a process that signal n has ended as 128 + n
+
 
 class Terminated(SystemExit):
-    """By SIGTERM. Its exit status is the one that a shell would give."""
+    """The process has received SIGTERM. The exit status is the one that a shell would give."""
 
 
-def _terminate(number: int, _: FrameType | None) -> None:
-    raise Terminated(128 + number)
+def _raise_terminated(number: int, _frame: FrameType | None) -> None:
+    raise Terminated(_SIGNAL_STATUS_BASE + number)
 
 
 class Interrupts:
-    """While it is entered, SIGTERM raises at once, since a step may outlast a scheduler's grace period.
+    """A context in which SIGTERM raises `Terminated`, and in which signals can be held back.
 
-    Once a signal has raised, later ones wait until the clean-up that follows has passed through `held`.
+    SIGTERM raises at once, rather than after the step, since a step may outlast a scheduler's grace period. Once a
+    signal has raised, later ones wait until the end of the next `held` block. So a second Ctrl-C cannot break into the
+    clean-up that the first has set off.
+
+    Python handles signals only on the main thread. On any other, this context does nothing.
     """
 
     def __init__(self) -> None:
         self._holding = False
-        self._pending: int | None = None
-        self._previous: dict[int, Any] = {}
-        self._actions: dict[int, Callable[[int, FrameType | None], Any]] = {signal.SIGTERM: _terminate}
+        self._pending: int | None = None  # the first signal that has arrived while holding
+        self._actions: dict[int, _Handler] = {signal.SIGTERM: _raise_terminated}  # what each signal does in the end
+        self._previous_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            if callable(on_ctrl_c := signal.getsignal(signal.SIGINT)):
-                self._actions[signal.SIGINT] = on_ctrl_c
-            self._previous = {number: signal.signal(number, self._arrive) for number in self._actions}
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        # Ctrl-C keeps its effect, which may be a handler of the script's own. If it is ignored, it stays so.
+        on_ctrl_c = signal.getsignal(signal.SIGINT)
+        if callable(on_ctrl_c):
+            self._actions[signal.SIGINT] = on_ctrl_c
+        for number in self._actions:
+            self._previous_handlers[number] = signal.signal(number, self._arrive)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
+        for number, handler in self._previous_handlers.items():
+            # None stands for a handler that was not set from Python, and cannot be put back.
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _arrive(self, number: int, frame: FrameType | None) -> None:
+        """Handle a signal: note it for later while holding, and otherwise act on it."""
         if self._holding:
-            self._pending = self._pending or number
+            if self._pending is None:
+                self._pending = number
             return
-        self._holding = True
+        self._holding = True  # it stays so if the action raises
         self._actions[number](number, frame)
         self._holding = False  # the script's own handler chose not to raise
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """A signal that arrives inside takes effect at the end. Libraries turn one in mid-write into other errors."""
+        """Let a signal that arrives inside this block take effect at its end.
+
+        Use it around writes. An interrupted library may leave half a file, or turn the interrupt into another error.
+        """
         self._holding = True
         try:
             yield
         finally:
             self._holding = False
-            number, self._pending = self._pending, None
-            if number is not None:
-                self._arrive(number, None)
+            pending = self._pending
+            self._pending = None
+            if pending is not None:
+                self._arrive(pending, None)

@@ -1,4 +1,17 @@
-"""The compute threads of one rank. Kernels release the GIL, so Python threads are enough."""
+"""The compute threads of one rank. Kernels release the GIL, so Python threads are enough.
+
+A `Team` has one `Member` for each thread. The first belongs to the thread that calls the team, which works too, and the
+others to helper threads. The caller cuts its work into jobs, usually runs of rows from `Team.split`, and hands them to
+one of two methods:
+
+- `Team.run` is for jobs that write to different places, so that their order does not matter.
+- `Team.run_and_commit` is for jobs that add to the same array. Floating-point sums depend on their order, so each job
+  first sums into private memory, called a parcel. Parcels are then committed, which means added to the shared array,
+  strictly in the order of the jobs. The result has the same bits however the threads are scheduled.
+
+Both return only when every thread has stopped, after an error or Ctrl-C too. Kernels write through raw addresses, so a
+thread that ran on would write to arrays that its caller has freed.
+"""
 
 import contextlib
 import itertools
@@ -7,7 +20,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,37 +32,50 @@ Result = TypeVar("Result")
 
 CACHE_LINE = 64  # bytes
 
+_PARCELS_PER_THREAD = 2  # so a thread can start its next job while its last parcel waits for its turn
+
 
 def aligned_zeros(count: int, dtype: DTypeLike = np.uint8) -> np.ndarray:
-    """They start on a cache line: a vector load across two lines costs double."""
+    """Make a flat array of zeros that starts on a cache line. A vector load across two lines costs double."""
     size = count * np.dtype(dtype).itemsize
-    raw = np.zeros(size + CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % CACHE_LINE
-    return raw[start : start + size].view(dtype)
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    to_boundary = -memory.ctypes.data % CACHE_LINE
+    return memory[to_boundary : to_boundary + size].view(dtype)
 
 
 def aligned(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """A flat copy that starts on a cache line."""
+    """Make a flat copy of `values` that starts on a cache line."""
     copy = aligned_zeros(values.size, dtype)
     copy[:] = values.ravel()
     return copy
 
 
+class _Buffer(NamedTuple):
+    array: np.ndarray
+    address: int  # kept, because NumPy is slow to give it
+
+
 class Scratch:
-    """Named buffers that grow as needed."""
+    """Named buffers of bytes, which are kept from job to job and grow as needed."""
 
     def __init__(self) -> None:
-        self._buffers: dict[str, tuple[np.ndarray, int]] = {}
+        self._buffers: dict[str, _Buffer] = {}
 
     def __call__(self, name: str, size: int) -> int:
-        """The address of at least `size` bytes, zero when new."""
-        if name not in self._buffers or len(self.array(name)) < size:
-            memory = aligned_zeros(size + size // 4)
-            self._buffers[name] = memory, memory.ctypes.data
-        return self._buffers[name][1]
+        """Return the address of the buffer `name`, which then has at least `size` bytes.
+
+        A buffer that is new, or that has had to grow, is all zeros. Otherwise it holds what was last written to it.
+        """
+        buffer = self._buffers.get(name)
+        if buffer is None or len(buffer.array) < size:
+            memory = aligned_zeros(size + size // 4)  # the spare quarter saves growing it again soon
+            buffer = _Buffer(array=memory, address=memory.ctypes.data)
+            self._buffers[name] = buffer
+        return buffer.address
 
     def array(self, name: str) -> np.ndarray:
-        return self._buffers[name][0]
+        """Return the whole of a buffer that exists already, as uint8."""
+        return self._buffers[name].array
 
 
 class Member:
@@ -57,129 +83,205 @@ class Member:
 
     def __init__(self) -> None:
         self.scratch = Scratch()
-        self.seconds: defaultdict[str, float] = defaultdict(float)
-        self._last = 0.0
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # by phase, until the team collects them
+        self._last_lap = 0.0
 
     def start_clock(self) -> None:
-        self._last = time.perf_counter()
+        """Begin the first lap."""
+        self._last_lap = time.perf_counter()
 
     def lap(self, phase: str) -> None:
         """Book the time since the last lap under `phase`."""
         now = time.perf_counter()
-        self.seconds[phase] += now - self._last
-        self._last = now
+        self.seconds[phase] += now - self._last_lap
+        self._last_lap = now
 
 
 class Team:
+    """A fixed number of threads that share out jobs. Only one thread may call a team, and never from inside a job.
+
+    Args:
+        size: The number of threads, including the caller's.
+        meter: It gets a tick for every job, and the threads' mean time in each phase.
+        thread_setup: Each helper thread calls it once, before its first job.
+    """
+
     def __init__(self, size: int, meter: Meter, thread_setup: Callable[[], object] | None = None) -> None:
         self.size = size
         self._meter = meter
         self._members = [Member() for _ in range(size)]
-        self._helpers = ThreadPoolExecutor(max(size - 1, 1), "gpcalc-team", thread_setup)
+        # An executor refuses a size of zero, but it starts no thread until it is given work.
+        self._helpers = ThreadPoolExecutor(max(size - 1, 1), thread_name_prefix="gpcalc-team", initializer=thread_setup)
         self._clean_parcels: list[Scratch] = []
 
     def split(self, rows: range, grain: int, longest: int) -> list[range]:
-        """Runs of whole grains that shorten towards the end, so that the threads finish together."""
-        runs, start = [], rows.start
+        """Cut `rows` into runs of at most `longest` rows, to be used as jobs.
+
+        Long runs have less overhead, but a long run at the end would leave the other threads idle. So each run takes
+        half of one thread's share of the rows that are left, rounded down to a multiple of `grain`, and at least one
+        grain. The runs shorten towards the end, and the threads finish together.
+        """
+        runs = []
+        start = rows.start
         while start < rows.stop:
-            share = (rows.stop - start) // (2 * self.size * grain) * grain if self.size > 1 else longest
-            runs.append(range(start, min(start + min(max(share, grain), longest), rows.stop)))
-            start = runs[-1].stop
+            left = rows.stop - start
+            if self.size == 1:
+                length = longest
+            else:
+                half_share = left // (2 * self.size)
+                length = half_share // grain * grain
+            length = min(max(length, grain), longest, left)
+            runs.append(range(start, start + length))
+            start += length
         return runs
 
     def run(
-        self, work: Callable[[Member, Job], None], jobs: Sequence[Job], abandon: Callable[[], None] = lambda: None
+        self, work: Callable[[Member, Job], None], jobs: Sequence[Job], abandon: Callable[[], None] | None = None
     ) -> None:
-        """Call `work(member, job)` for every job. Jobs start in order, each on the first free thread.
+        """Call `work(member, job)` for every job. Jobs start in order, each on the first thread that is free.
 
-        After an error or Ctrl-C no further job starts, and `abandon` must release any job that waits for another.
+        After an error or Ctrl-C no further job starts, and the error is raised here once the running jobs have ended.
+        If jobs wait for each other, `abandon` must wake them. It is called after an error, perhaps more than once.
         """
-        claims, stopped = itertools.count(), False
-        helpers: list[Future] = []
+        job_numbers = itertools.count()  # `next` on it is atomic, so each number goes to one thread
+        stopped = False
 
         def stop() -> None:
             nonlocal stopped
             stopped = True
-            abandon()
+            if abandon is not None:
+                abandon()
 
-        def serve(member: Member) -> None:
+        def take_jobs(member: Member) -> None:
             member.start_clock()
-            while not stopped and (claim := next(claims)) < len(jobs):
-                work(member, jobs[claim])
+            while not stopped:
+                number = next(job_numbers)
+                if number >= len(jobs):
+                    return
+                work(member, jobs[number])
                 self._meter.ticks += 1
 
-        def assist(member: Member) -> None:
+        def take_jobs_as_helper(member: Member) -> None:
             try:
-                serve(member)
+                take_jobs(member)
             except BaseException:
                 stop()
                 raise
 
+        helpers: list[Future] = []
         try:
-            for member in self._members[1 : len(jobs)]:
-                helpers.append(self._helpers.submit(assist, member))
-            serve(self._members[0])
+            for member in self._members[1 : len(jobs)]:  # no more threads than jobs
+                helpers.append(self._helpers.submit(take_jobs_as_helper, member))
+            take_jobs(self._members[0])
             for helper in helpers:
-                helper.result()
+                helper.result()  # raises the helper's error, if it had one
         except BaseException:
             stop()
-            _outlast(helpers)
+            _wait_through_interrupts(helpers)
             raise
+        self._collect_times()
+
+    def _collect_times(self) -> None:
+        """Move the members' times to the meter. Their mean, unlike their sum, adds up to the time on the clock."""
         for member in self._members:
             for phase, seconds in member.seconds.items():
                 self._meter.seconds[phase] += seconds / self.size
             member.seconds.clear()
 
     def map(self, function: Callable[[int], Result], jobs: Sequence[int]) -> list[Result]:
+        """Return `[function(job) for job in jobs]`, computed on the team's threads."""
         results = {}
-        self.run(lambda _, job: results.update({job: function(job)}), jobs)
+
+        def work(_member: Member, job: int) -> None:
+            results[job] = function(job)
+
+        self.run(work, jobs)
         return [results[job] for job in jobs]
 
     def run_and_commit(
         self, work: Callable[[Member, Job, Scratch], None], commit: Callable[[Scratch], None], jobs: Sequence[Job]
     ) -> None:
-        """Each job fills a parcel. Parcels are committed one at a time and in the jobs' order, whatever the timing.
+        """Call `work(member, job, parcel)` for every job, and then `commit(parcel)` in the order of the jobs.
 
-        A thread that finishes early leaves its parcel to whoever commits the one before, and goes on.
+        Jobs run side by side, but commits run one at a time. Parcels are used again by later jobs and later calls, so
+        `commit` must leave its parcel as `work` expects to find it.
         """
-        # Only a commit clears a parcel, so they are kept for the next call only if this one ends well.
-        parcels = self._clean_parcels or [Scratch() for _ in range(2 * self.size)]
+        # After an error, parcels may hold sums that no commit has cleared. So they are taken from the team here, and
+        # given back only if all ends well.
+        parcels = self._clean_parcels or [Scratch() for _ in range(_PARCELS_PER_THREAD * self.size)]
         self._clean_parcels = []
-        changed = threading.Condition()
-        filled: set[int] = set()
-        committed, failed = 0, False
+        ring = _ParcelRing(parcels, commit)
 
-        def fill(member: Member, position: int) -> None:
-            nonlocal committed
-            with changed:
-                changed.wait_for(lambda: failed or position < committed + len(parcels))
-            if failed:
+        def fill_and_hand_in(member: Member, number: int) -> None:
+            parcel = ring.take(number)
+            if parcel is None:
                 return
-            work(member, jobs[position], parcels[position % len(parcels)])
-            with changed:
-                filled.add(position)
-                due = position == committed
-            while due:
-                commit(parcels[committed % len(parcels)])
-                with changed:
-                    committed += 1
-                    due = committed in filled
-                    changed.notify_all()
+            work(member, jobs[number], parcel)
+            ring.hand_in(number)
             member.lap("kernels")
 
-        def abandon() -> None:
-            nonlocal failed
-            with changed:
-                failed = True
-                changed.notify_all()
-
-        self.run(fill, range(len(jobs)), abandon)
+        self.run(fill_and_hand_in, range(len(jobs)), abandon=ring.abandon)
         self._clean_parcels = parcels
 
 
-def _outlast(helpers: Sequence[Future]) -> None:
-    """Wait, through further Ctrl-Cs too: the threads must be done before anyone frees their arrays."""
+class _ParcelRing:
+    """Lends parcels to numbered jobs, and commits them in the order of those numbers.
+
+    With n parcels, job j uses parcel j % n, so it cannot begin before job j − n has been committed.
+
+    No thread waits for its turn to commit. One that finishes early only marks its parcel as filled, and goes on to
+    another job. The thread that finishes the oldest open job commits that parcel and all filled ones that follow it.
+    With four parcels, for example:
+
+        job      0          1          2        3       4       5        6
+        state    committed  committed  running  filled  filled  running  waits for parcel 2
+
+    Here the thread of job 2 will commit jobs 2, 3 and 4. Only one job is the oldest, so commits never overlap.
+    """
+
+    def __init__(self, parcels: list[Scratch], commit: Callable[[Scratch], None]) -> None:
+        self._parcels = parcels
+        self._commit = commit
+        self._changed = threading.Condition()  # it guards the three values below
+        self._committed = 0  # the count of committed jobs, and so the number of the oldest open one
+        self._filled: set[int] = set()
+        self._abandoned = False
+
+    def _parcel_of(self, number: int) -> Scratch:
+        return self._parcels[number % len(self._parcels)]
+
+    def take(self, number: int) -> Scratch | None:
+        """Wait until a job's parcel is free, and return it. Return None if the work has been abandoned."""
+        with self._changed:
+            while number >= self._committed + len(self._parcels) and not self._abandoned:
+                self._changed.wait()
+            if self._abandoned:
+                return None
+        return self._parcel_of(number)
+
+    def hand_in(self, number: int) -> None:
+        """Mark a job's parcel as filled. If its turn has come, commit it and the filled ones that follow it."""
+        with self._changed:
+            self._filled.add(number)
+            is_due = number == self._committed
+        while is_due:
+            self._commit(self._parcel_of(number))  # without the lock, so that other threads can go on
+            number += 1
+            with self._changed:
+                self._committed = number
+                is_due = number in self._filled
+                self._changed.notify_all()
+
+    def abandon(self) -> None:
+        """Wake every job that waits for a parcel, because the commit that would free it may never come."""
+        with self._changed:
+            self._abandoned = True
+            self._changed.notify_all()
+
+
+def _wait_through_interrupts(helpers: Sequence[Future]) -> None:
+    """Wait for the helpers, through further Ctrl-Cs too: they must be done before anyone frees their arrays."""
     for helper in helpers:
         while not helper.done():
             with contextlib.suppress(KeyboardInterrupt):
-                helper.exception()
+                helper.exception()  # waits like `result`, but does not raise the helper's error
