@@ -1,8 +1,24 @@
-"""One rank's connection to the others. Every collective goes through here, to be counted and timed."""
+"""One rank's connection to the others. Every collective goes through here, to be counted and timed.
+
+There are two basic collectives. In an all-to-all, each rank sends some rows to each rank. In a sum, every rank gets the
+total of all ranks' tensors. The other methods of `Link` are made of all-to-alls. Every rank must call the same methods
+in the same order.
+
+What carries the data depends on where it lies, and on what the rank has been given:
+
+    the tensor is on    the link has      an all-to-all goes by    a sum goes by
+    a GPU               a device group    NCCL                     NCCL
+    the host            a post            mailboxes                gloo
+    the host            no post           gloo                     gloo
+
+Without a device group, a GPU's tensor is copied to the host, and the result is copied back. A rank that is alone has
+nobody to send to, and only copies.
+"""
 
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +29,7 @@ from gpcalc.errors import InputError
 from gpcalc.runtime.mailboxes import Post
 from gpcalc.runtime.meter import Meter
 
+# Waits until a collective that has been started is finished.
 Wait = Callable[[], None]
 
 
@@ -21,109 +38,179 @@ class LinkError(RuntimeError):
 
 
 class Link:
+    """The collectives among one group of ranks.
+
+    Args:
+        group: The ranks' gloo process group, or None for a rank that is alone.
+        meter: It counts the collectives, their bytes and their time.
+        post: If it is given, all-to-alls go through its mailboxes instead of the group's sockets.
+
+    Attributes:
+        rank: This rank's number in the group.
+        size: The number of ranks.
+        device_group: An NCCL group of the same ranks. It is set later, and only if they have distinct GPUs.
+        signature: A checksum of the kind, row shape and dtype of every collective so far. Ranks that are in step have
+            the same one, so comparing it finds a model that calls different collectives on different ranks.
+    """
+
     def __init__(self, group: dist.ProcessGroup | None, meter: Meter, post: Post | None = None) -> None:
-        """`group` is None for a rank that is alone. With `post`, all-to-alls bypass the group's sockets."""
-        self._group, self.post = group, post
-        self.device_group: dist.ProcessGroup | None = None  # NCCL; without it, a GPU's tensors go through the host
+        self._group = group
         self.meter = meter
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        self.signature = 0  # digest of all collectives so far: equal on ranks that are in step
+        self.post = post
+        self.rank = 0 if group is None else group.rank()
+        self.size = 1 if group is None else group.size()
+        self.device_group: dist.ProcessGroup | None = None
+        self.signature = 0
 
     def start_all_to_all(
         self, sent: Tensor, send_counts: Sequence[int], received: Tensor, receive_counts: Sequence[int]
     ) -> Wait:
-        """Send consecutive rows to each rank. Both tensors are contiguous, and left alone until the wait returns."""
+        """Start an all-to-all, and return the function that waits for it. Only one may be in flight at a time.
+
+        Both tensors must be contiguous, and must be left alone until the wait has returned.
+
+        Args:
+            sent: The rows for rank 0, then those for rank 1, and so on.
+            send_counts: How many rows go to each rank.
+            received: Where the rows from rank 0 go, then those from rank 1, and so on.
+            receive_counts: How many rows come from each rank.
+        """
         if self._group is None:
             received.copy_(sent)
-            return lambda: None
-        self._count("all-to-all", sent.shape[1:], sent)
+            return _nothing_to_wait_for
+
+        self._record("all-to-all", sent.shape[1:], sent)
         with self.meter.phase("exchange"):
-            # As bytes, since gloo knows only some dtypes.
-            row = math.prod(sent.shape[1:]) * sent.element_size()
-            send_sizes, receive_sizes = ([count * row for count in counts] for counts in (send_counts, receive_counts))
             group, outgoing = self._route(sent)
-            landing = received if received.device == outgoing.device else torch.empty_like(received, device="cpu")
-            outgoing, incoming = _bytes(outgoing), _bytes(landing)
-            if self.post is None or group is self.device_group:
-                sizes = receive_sizes, send_sizes
-                arrived = _waiter(dist.all_to_all_single(incoming, outgoing, *sizes, group=group, async_op=True))
-            else:
-                sent_bytes, received_bytes = outgoing.numpy().data, incoming.numpy().data
-                arrived = self.post.start(sent_bytes, send_sizes, received_bytes, receive_sizes, tag=self.signature)
+            through_host = received.device != outgoing.device
+            incoming = torch.empty_like(received, device="cpu") if through_host else received
+
+            # The rows travel as bytes, since gloo knows only some dtypes.
+            bytes_per_row = math.prod(sent.shape[1:]) * sent.element_size()
+            arrived = self._start_bytes(
+                group,
+                sent=_as_bytes(outgoing),
+                send_sizes=[count * bytes_per_row for count in send_counts],
+                received=_as_bytes(incoming),
+                receive_sizes=[count * bytes_per_row for count in receive_counts],
+            )
 
         def wait() -> None:
-            self._wait(arrived)
-            if landing is not received:
-                received.copy_(landing)
+            with self.meter.phase("waiting"):
+                arrived()
+            if through_host:
+                received.copy_(incoming)
 
         return wait
 
     def _route(self, values: Tensor) -> tuple[dist.ProcessGroup | None, Tensor]:
-        """The group that carries `values`, and them on the device that it takes them from."""
+        """Choose the group that carries `values`. Return it, and the values on the device where it needs them."""
         if values.is_cpu or self.device_group is None:
             return self._group, values.cpu()
         return self.device_group, values
 
+    def _start_bytes(
+        self,
+        group: dist.ProcessGroup | None,
+        sent: Tensor,
+        send_sizes: list[int],
+        received: Tensor,
+        receive_sizes: list[int],
+    ) -> Wait:
+        """Start an all-to-all of flat tensors of bytes, by the mailboxes if they can stand in for `group`."""
+        if self.post is not None and group is not self.device_group:
+            sent_memory = sent.numpy().data
+            received_memory = received.numpy().data
+            return self.post.start(sent_memory, send_sizes, received_memory, receive_sizes, tag=self.signature)
+        work = dist.all_to_all_single(
+            received, sent, output_split_sizes=receive_sizes, input_split_sizes=send_sizes, group=group, async_op=True
+        )
+        return partial(_finish, work)
+
     def exchange(self, sent: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
+        """Carry out a whole all-to-all, and return the rows received. See `start_all_to_all`."""
         received = sent.new_empty((sum(receive_counts), *sent.shape[1:]))
-        self.start_all_to_all(sent.contiguous(), send_counts, received, receive_counts)()
+        wait = self.start_all_to_all(sent.contiguous(), send_counts, received, receive_counts)
+        wait()
         return received
 
+    def exchange_counts(self, send_counts: Sequence[int]) -> list[int]:
+        """Tell each rank how many rows this one has for it, and return how many each has for this one."""
+        one_each = [1] * self.size
+        return self.exchange(torch.tensor(send_counts), one_each, one_each).tolist()
+
     def all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Send `parts[r]` to rank r, whatever their lengths, and return what each rank sent here."""
-        counts, ones = [len(part) for part in parts], [1] * self.size
-        incoming = self.exchange(torch.tensor(counts), ones, ones).tolist()
-        received = self.exchange(torch.from_numpy(np.concatenate(parts)), counts, incoming)
-        return np.split(received.numpy(), np.cumsum(incoming)[:-1])
+        """Send `parts[r]` to rank r, and return the array that each rank sent here.
+
+        The arrays may have any lengths, which are exchanged first. They must agree in dtype and in the shape of a row.
+        """
+        send_counts = [len(part) for part in parts]
+        receive_counts = self.exchange_counts(send_counts)
+        received = self.exchange(torch.from_numpy(np.concatenate(parts)), send_counts, receive_counts)
+        return np.split(received.numpy(), np.cumsum(receive_counts)[:-1])
 
     def all_gather(self, values: Tensor) -> Tensor:
-        """[...] on every rank → [ranks, ...]."""
-        return self.exchange(values.expand(self.size, *values.shape), [1] * self.size, [1] * self.size)
+        """Stack all ranks' tensors, which have one shape [...], into one of shape [ranks, ...] on every rank."""
+        one_each = [1] * self.size
+        return self.exchange(values.expand(self.size, *values.shape), one_each, one_each)
 
     def agree(self, content: bytes) -> bool:
-        """Whether every rank has the same `content`."""
-        return len(self.all_gather(torch.tensor(zlib.crc32(content))).unique()) == 1
+        """Say whether every rank has the same `content`, going by its checksum."""
+        checksums = self.all_gather(torch.tensor(zlib.crc32(content)))
+        return len(checksums.unique()) == 1
 
     def refuse_together(self, fault: str | None) -> None:
-        """Raise on every rank if any has found a fault in its input, so that none is left waiting."""
-        for rank, text in enumerate(self.gather_texts(fault or "")):
+        """Raise an InputError on every rank if any has found a fault in its input, so that none is left waiting.
+
+        The message is the fault of the first rank that has one.
+        """
+        faults = self.gather_texts(fault or "")
+        for rank, text in enumerate(faults):
             if text:
-                raise InputError(f"on rank {rank}: " * (self.size > 1) + text)
+                raise InputError(f"on rank {rank}: {text}" if self.size > 1 else text)
 
     def gather_texts(self, text: str) -> list[str]:
-        return [
-            part.tobytes().decode() for part in self.all_to_all([np.frombuffer(text.encode(), np.uint8)] * self.size)
-        ]
+        """Return every rank's `text`, in the order of the ranks."""
+        encoded = np.frombuffer(text.encode(), np.uint8)
+        parts = self.all_to_all([encoded] * self.size)
+        return [part.tobytes().decode() for part in parts]
 
     def sum(self, values: Tensor) -> Tensor:
+        """Return the elementwise sum of all ranks' `values`, as a new tensor on the same device."""
         total = values.clone(memory_format=torch.contiguous_format)
-        if self._group is not None:
-            self._count("sum", total.shape, total)
-            group, total = self._route(total)
-            self._wait(_waiter(dist.all_reduce(total, group=group, async_op=True)))
+        if self._group is None:
+            return total
+        self._record("sum", total.shape, total)
+        group, total = self._route(total)
+        work = dist.all_reduce(total, group=group, async_op=True)
+        with self.meter.phase("waiting"):
+            _finish(work)
         return total.to(values.device)
 
-    def _count(self, kind: str, shape: torch.Size, sent: Tensor) -> None:
-        self.signature = zlib.crc32(repr((kind, shape, sent.dtype)).encode(), self.signature)
+    def _record(self, kind: str, shape: torch.Size, sent: Tensor) -> None:
+        """Add a collective to the signature and the meter. `shape` is the part of its shape that all ranks share."""
+        description = repr((kind, shape, sent.dtype))
+        self.signature = zlib.crc32(description.encode(), self.signature)
         self.meter.collectives += 1
         self.meter.bytes_sent += sent.nbytes
 
-    def _wait(self, wait: Wait) -> None:
-        with self.meter.phase("waiting"):
-            wait()
+
+def _nothing_to_wait_for() -> None:
+    """The wait of a rank that is alone."""
 
 
-def _waiter(work: dist.Work) -> Wait:
-    def wait() -> None:
-        try:
-            work.wait()
-        except RuntimeError as error:
-            raise LinkError(str(error)) from error
-
-    return wait
+def _finish(work: dist.Work) -> None:
+    """Wait for one of torch's collectives, and raise its failure as a LinkError."""
+    try:
+        work.wait()
+    except RuntimeError as error:
+        raise LinkError(str(error)) from error
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Return a flat view of the bytes of a contiguous tensor."""
     if tensor.numel() == 0:
         return tensor.new_empty(0, dtype=torch.uint8)
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)  # it is contiguous, whatever its strides say
+    # A contiguous tensor may have any stride along a dimension of length one, and `view` would refuse that.
+    flat = tensor.as_strided(size=[tensor.numel()], stride=[1])
+    return flat.view(torch.uint8)
