@@ -1,66 +1,117 @@
-"""Tell a checkpoint's family from its bytes. It needs no torch, so the driver refuses a file that is no model."""
+"""Tell which model family a file belongs to, from its bytes and never from its name.
 
-import io
+This is the driver's half of the table of families. It needs no torch, so the driver can refuse a file that is no model
+before it starts any rank. The ranks' half, with the readers, is `gpcalc.models.families`.
+"""
+
+import pickle
 import pickletools
 import zipfile
+from collections.abc import Callable
+from typing import NamedTuple
 
 from gpcalc.catalogue.converted import check_converted, is_safetensors
+from gpcalc.catalogue.view_file import ViewFile
 from gpcalc.errors import ModelError
 
+CONVERTED = "converted"  # what `recognise` calls a file in gpcalc's own format, which may hold any family
 UMA_CLASS = "fairchem.core.units.mlip_unit.api.inference.MLIPInferenceCheckpoint"
 DAMAGED = "it is truncated, damaged or not a PyTorch checkpoint"
-FOREIGN = "it is not a checkpoint of a known family (SevenNet .pth, MACE .model, Nequix .nqx, UMA .pt)"
 
-_LONGEST_HEADER = 1 << 20  # bytes of a Nequix file's first line
+_LONGEST_FIRST_LINE = 1 << 20  # bytes
 
 
-class ViewFile(io.RawIOBase):
-    """`io.BytesIO` would copy a view, which may be gigabytes."""
+class Clues(NamedTuple):
+    """What can be learnt about a file cheaply, and without running any code from it."""
 
-    def __init__(self, content: bytes | memoryview) -> None:
-        self._content, self._position = content, 0
+    first_line: bytes
+    pickled: bytes  # the pickle in a file that `torch.save` wrote; empty for any other file
+    class_name: str  # of the pickled object, with its module; empty for a plain dict, and for any other file
 
-    def seekable(self) -> bool:
-        return True
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, len(self._content))[whence], 0)
-        return self._position
+class FileType(NamedTuple):
+    """How the files of one family are recognised."""
 
-    def read(self, size: int = -1) -> bytes:
-        part = bytes(self._content[self._position : None if size < 0 else self._position + size])
-        self._position += len(part)
-        return part
+    description: str  # for the error that lists what gpcalc can read
+    matches: Callable[[Clues], bool]
+
+
+def _is_nequix(clues: Clues) -> bool:
+    return clues.first_line.startswith(b"{") and b'"hidden_irreps"' in clues.first_line
+
+
+def _is_uma(clues: Clues) -> bool:
+    return clues.class_name == UMA_CLASS
+
+
+def _is_mace(clues: Clues) -> bool:
+    return clues.class_name.startswith("mace.")
+
+
+def _is_sevennet(clues: Clues) -> bool:
+    return b"model_state_dict" in clues.pickled and b"config" in clues.pickled
+
+
+# The keys are those of `FAMILIES`. The first row that matches wins, so a loose test, like SevenNet's, goes late.
+FILE_TYPES = {
+    "nequix": FileType("Nequix .nqx", _is_nequix),
+    "uma": FileType("UMA .pt", _is_uma),
+    "mace": FileType("MACE .model", _is_mace),
+    "sevennet": FileType("SevenNet .pth", _is_sevennet),
+}
 
 
 def recognise(content: bytes | memoryview) -> str:
-    """One of "converted", "nequix", "uma", "mace" and "sevennet"."""
+    """Return the key of the file's family, or `CONVERTED`.
+
+    Raises:
+        ModelError: The file belongs to no family. The message says why, and leaves the file's name to the caller.
+    """
     if is_safetensors(content):
         check_converted(content)
-        return "converted"
-    if content[:1] == b"{" and b'"hidden_irreps"' in bytes(content[:_LONGEST_HEADER]).partition(b"\n")[0]:
-        return "nequix"
-    pickled, kind = _pickle_in(content)
-    if kind == UMA_CLASS:
-        return "uma"
-    if kind.startswith("mace."):
-        return "mace"
-    if kind.startswith("__torch__."):
+        return CONVERTED
+    clues = _gather_clues(content)
+    if clues.class_name.startswith("__torch__."):
         raise ModelError("it is compiled with TorchScript; use the file that it was compiled from")
-    if b"model_state_dict" in pickled and b"config" in pickled:
-        return "sevennet"
-    raise ModelError(FOREIGN)
+    for family, file_type in FILE_TYPES.items():
+        if file_type.matches(clues):
+            return family
+    if not clues.pickled:
+        raise ModelError(DAMAGED)
+    raise unknown_family_error()
 
 
-def _pickle_in(content: bytes | memoryview) -> tuple[bytes, str]:
-    """The pickle in a file that torch.save wrote, and the class of its object if that comes first."""
-    if content[:1] == b"\x80":  # before torch 1.6 there was no archive around it
-        return bytes(content), ""
+def unknown_family_error() -> ModelError:
+    """Return the error for a sound PyTorch file that holds no model that gpcalc knows."""
+    known = ", ".join(file_type.description for file_type in FILE_TYPES.values())
+    return ModelError(f"it is not a checkpoint of a known family ({known})")
+
+
+def _gather_clues(content: bytes | memoryview) -> Clues:
+    """Look at the start of the file and, if `torch.save` wrote it, at its pickle."""
+    first_line, _, _ = bytes(content[:_LONGEST_FIRST_LINE]).partition(b"\n")
+    if content[:1] == pickle.PROTO:  # before torch 1.6 there was no archive around the pickle
+        return Clues(first_line, pickled=bytes(content), class_name="")
     try:
         with zipfile.ZipFile(ViewFile(content)) as archive:
-            name = archive.namelist()[0].partition("/")[0] + "/data.pkl"
-            pickled = archive.read(name)
-        operation, argument, _ = next(item for item in pickletools.genops(pickled) if item[0].name != "PROTO")
-    except Exception as error:  # damaged bytes can fail in any way
-        raise ModelError(DAMAGED) from error
-    return pickled, str(argument).replace(" ", ".") if operation.name == "GLOBAL" else ""
+            pickled = archive.read(f"{archive_folder(archive)}/data.pkl")
+        return Clues(first_line, pickled, _class_name(pickled))
+    except Exception:  # damaged bytes can fail in any way
+        return Clues(first_line, pickled=b"", class_name="")
+
+
+def archive_folder(archive: zipfile.ZipFile) -> str:
+    """Return the one folder in which `torch.save` put everything: the pickle `data.pkl`, and the tensors in `data/`."""
+    folder, _, _ = archive.namelist()[0].partition("/")
+    return folder
+
+
+def _class_name(pickled: bytes) -> str:
+    """Return the class that a pickle's first operation names, if any. The operations are listed, not run."""
+    operations = pickletools.genops(pickled)
+    operation, argument, _ = next(operations)
+    if operation.name == "PROTO":  # this only states the pickle's version
+        operation, argument, _ = next(operations)
+    if operation.name != "GLOBAL":
+        return ""
+    return str(argument).replace(" ", ".")  # the argument reads "module class"

@@ -1,63 +1,15 @@
-"""What the families' readers have in common: heads, tables by element, and e3nn's conventions."""
+"""e3nn's conventions, which the checkpoints of SevenNet, MACE and Nequix follow."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.domain.conventions import ATOMIC_NUMBERS
-from gpcalc.errors import InputError, ModelError
+from gpcalc.errors import ModelError
 from gpcalc.kernels.irreps import SCALAR, Block, Irrep, Irreps, clebsch_gordan, offsets, products
 from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.ops.gate import Activation, GateGroup, GateSpec
-
-
-def choose_head(head: str | None, heads: Sequence[str]) -> int:
-    """Its index. Case matters only where it must. A model with one head, or none, needs no choice."""
-    if head is None and len(heads) <= 1:
-        return 0
-    matches = [n for n, name in enumerate(heads) if name == head]
-    matches = matches or [n for n, name in enumerate(heads) if head is not None and name.lower() == head.lower()]
-    if len(matches) == 1:
-        return matches[0]
-    if not heads:
-        raise InputError(f"it has no heads, so head must be None, not {head!r}")
-    wanted = "choose one with head=" if head is None else f"head={head!r} is none of them"
-    raise InputError(f"its heads are {', '.join(map(repr, heads))}: {wanted}")
-
-
-@contextlib.contextmanager
-def reading(family: str) -> Iterator[None]:
-    """A file with missing or ill-fitting parts can fail in many ways."""
-    try:
-        yield
-    except InputError:
-        raise
-    except KeyError as error:
-        raise ModelError(f"it is not a whole {family} checkpoint: {error} is missing") from error
-    except (AttributeError, TypeError) as error:
-        raise ModelError(
-            f"gpcalc's {family} reader does not know its layout. It may come from a release that is not supported, "
-            f"or be damaged (the reader stopped at: {error})"
-        ) from error
-    except (ArithmeticError, EOFError, IndexError, RuntimeError, ValueError) as error:
-        raise ModelError(f"its weights do not fit its {family} configuration ({error})") from error
-
-
-def finite(name: str, values: Tensor) -> Tensor:
-    """A float64 copy."""
-    if not values.isfinite().all():
-        raise ModelError(f"its weights {name} are not finite")
-    return values.detach().to(torch.float64, copy=True)
-
-
-def element_slots(indices: Mapping[int, int]) -> Tensor:
-    """[atomic number]: each known element's index in the file. The driver refuses the others."""
-    slots = torch.zeros(ATOMIC_NUMBERS, dtype=torch.int64)
-    slots[list(indices)] = torch.tensor(list(indices.values()))
-    return slots
 
 
 def scalars(channels: int) -> Irreps:

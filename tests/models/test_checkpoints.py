@@ -11,10 +11,10 @@ import torch
 from gpcalc import GPCalculator, GPCalcWarning, InputError, ModelError
 from gpcalc.catalogue.source import ModelSource, resolve_model
 from gpcalc.models.contract import cast, check_contract
-from gpcalc.models.conventions import choose_head
 from gpcalc.models.io.converted import write_converted
 from gpcalc.models.io.torch_file import read_torch_file
 from gpcalc.models.load import convert_model, load_model
+from gpcalc.models.reading import choose_head
 from gpcalc.models.sevennet.known import unknown_options
 from tests.helpers import copper, results
 from tests.toy_models import Toy

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.catalogue.recognise import ViewFile
+from gpcalc.catalogue.view_file import ViewFile
 
 _STORAGES = {
     "DoubleStorage": torch.float64,

@@ -17,6 +17,7 @@ from gpcalc.models.mace import e3nn_records as e3nn
 from gpcalc.models.mace.e3nn_records import expect
 from gpcalc.models.mace.known import INTERACTIONS, TOP_LEVEL
 from gpcalc.models.mace.network import Mace
+from gpcalc.models.reading import ReaderOptions, choose_head, element_slots, finite
 from gpcalc.nn.equivariant.interaction import Interaction
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.perceptron import Perceptron
@@ -27,17 +28,17 @@ from gpcalc.nn.equivariant.repulsion import Repulsion
 _UNUSED = Activation("silu", 1.0)  # by a perceptron of one matrix
 
 
-def mace_contents(content: bytes) -> Record:
+def mace_contents(content: bytes | memoryview, options: ReaderOptions) -> Record:
+    """Return the pickled module as inert records."""
     try:
         return read_records(content)
     except Exception as error:  # damaged bytes can fail in any way
         raise ModelError("it is a truncated or damaged MACE model") from error
 
 
-def read_mace(model: Record, head: str | None) -> Mace:
-    """The network in float64."""
-    with conventions.reading("MACE"):
-        return _Reader(expect(model, "mace", "MACE", "ScaleShiftMACE"), head).network()
+def build_mace(model: Record, options: ReaderOptions) -> Mace:
+    """Return the network in float64."""
+    return _Reader(expect(model, "mace", "MACE", "ScaleShiftMACE"), options.head).network()
 
 
 def _refusal(feature: str) -> ModelError:
@@ -55,9 +56,9 @@ class _Reader:
         harmonics = model["spherical_harmonics"]
         if not harmonics["normalize"] or harmonics["normalization"] != "component":
             raise _refusal("harmonics that are not normalised by component")
-        self._head = conventions.choose_head(head, model.get("heads", ["Default"]))
+        self._head = choose_head(head, model.get("heads", ["Default"]))
         self._numbers = [int(number) for number in model["atomic_numbers"]]
-        self._slots = conventions.element_slots({number: index for index, number in enumerate(self._numbers)})
+        self._slots = element_slots({number: index for index, number in enumerate(self._numbers)})
 
     def network(self) -> Mace:
         model = self._model
@@ -189,7 +190,7 @@ def _contraction_terms(contraction: Record, order: int) -> tuple[Tensor, Tensor]
     else:
         values = e3nn.weights(weights, str(highest - 1 - order))
     if by_order := contraction.get("U_tensors"):  # before they were buffers
-        return values, conventions.finite("Contraction.U_tensors", by_order[order])
+        return values, finite("Contraction.U_tensors", by_order[order])
     return values, e3nn.weights(contraction, f"U_matrix_{order}")
 
 

@@ -11,8 +11,9 @@ from gpcalc.kernels.irreps import Block, Irrep, Irreps
 from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.ops.gate import Activation
 from gpcalc.kernels.ops.linear import LinearSpec
-from gpcalc.models.conventions import by_weight, coupling_sign, finite
+from gpcalc.models.conventions import by_weight, coupling_sign
 from gpcalc.models.io.inert import Record, read_records
+from gpcalc.models.reading import finite
 from gpcalc.nn.equivariant.linear import Linear
 
 _ACTIVATIONS = ("abs", "elu", "relu", "sigmoid", "silu", "tanh")

@@ -17,6 +17,7 @@ from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.models import conventions
 from gpcalc.models.conventions import scalars
 from gpcalc.models.gated_network import GatedNetwork
+from gpcalc.models.reading import ReaderOptions, choose_head, element_slots, finite
 from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.interaction import Interaction, Readout
 from gpcalc.nn.equivariant.linear import Linear
@@ -27,30 +28,32 @@ from gpcalc.nn.equivariant.radial import PolynomialEnvelope, RadialNetwork
 _SILU = Activation("silu", 1.6765648)  # e3nn-jax's normaliser, which is not that of e3nn for torch
 
 
-def nequix_contents(content: bytes) -> dict[str, Any]:
-    file, arrays = io.BytesIO(content), []
-    with conventions.reading("Nequix"):
-        config = json.loads(file.readline())
-    while content[(start := file.tell()) : start + 2] not in (b"", b"\n"):
+def nequix_contents(content: bytes | memoryview, options: ReaderOptions) -> dict[str, Any]:
+    """Return the file's configuration and its list of arrays."""
+    file = io.BytesIO(content)
+    config = json.loads(file.readline())
+    arrays = []
+    while True:
+        start = file.tell()
+        if content[start : start + 2] in (b"", b"\n"):  # the end of the file, with or without a last newline
+            return {"config": config, "arrays": arrays}
         try:
             arrays.append(torch.from_numpy(np.lib.format.read_array(file, allow_pickle=False)))
         except (EOFError, MemoryError, TypeError, ValueError) as error:
             raise ModelError(f"it is truncated or damaged at byte {start:,}") from error
-    return {"config": config, "arrays": arrays}
 
 
-def read_nequix(contents: dict[str, Any], head: str | None) -> GatedNetwork:
-    """The network in float64."""
-    conventions.choose_head(head, ())
-    with conventions.reading("Nequix"):
-        return _Reader(contents["config"], contents["arrays"]).network()
+def build_nequix(contents: dict[str, Any], options: ReaderOptions) -> GatedNetwork:
+    """Return the network in float64."""
+    choose_head(options.head, heads=())
+    return _Reader(contents["config"], contents["arrays"]).network()
 
 
 class _Reader:
     def __init__(self, config: dict[str, Any], arrays: list[Tensor]) -> None:
         self._config, self._arrays = config, enumerate(arrays)
         self._numbers = sorted(config["atomic_numbers"])
-        self._slots = conventions.element_slots({number: index for index, number in enumerate(self._numbers)})
+        self._slots = element_slots({number: index for index, number in enumerate(self._numbers)})
 
     def _next(self, *shape: int) -> Tensor:
         index, values = next(self._arrays, (0, None))
@@ -58,7 +61,7 @@ class _Reader:
             raise ModelError("it is truncated: it holds fewer weights than its configuration uses")
         if values.shape != shape:
             raise ValueError(f"array {index} has shape {tuple(values.shape)}, not {shape}")
-        return conventions.finite(f"in array {index}", values)
+        return finite(f"in array {index}", values)
 
     def network(self) -> GatedNetwork:
         config, count = self._config, len(self._numbers)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpcalc.catalogue.recognise import unknown_family_error
 from gpcalc.errors import ModelError
 from gpcalc.kernels.irreps import SCALAR, Block, Irrep, Irreps, parse_irreps, products, width
 from gpcalc.kernels.ops.convolution import ConvolutionSpec
@@ -17,6 +18,8 @@ from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.models import conventions
 from gpcalc.models.conventions import scalars
 from gpcalc.models.gated_network import GatedNetwork
+from gpcalc.models.io.torch_file import read_torch_file
+from gpcalc.models.reading import ReaderOptions, choose_head, element_slots, finite
 from gpcalc.models.sevennet.options import Options
 from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.interaction import Interaction, Readout
@@ -33,18 +36,21 @@ _OLD_NAMES = {
 }
 
 
-def is_sevennet(checkpoint: Any) -> bool:
-    return isinstance(checkpoint, dict) and {"config", "model_state_dict"} <= checkpoint.keys()
+def sevennet_contents(content: bytes | memoryview, options: ReaderOptions) -> dict[str, Any]:
+    """Return the checkpoint's configuration and weights, without the state of its training."""
+    checkpoint = read_torch_file(bytes(content))
+    if not (isinstance(checkpoint, dict) and "config" in checkpoint and "model_state_dict" in checkpoint):
+        raise unknown_family_error()  # the driver saw only that these words are somewhere in the file
+    return {"config": checkpoint["config"], "model_state_dict": checkpoint["model_state_dict"]}
 
 
-def read_sevennet(checkpoint: dict[str, Any], head: str | None) -> GatedNetwork:
-    """The network in float64."""
-    with conventions.reading("SevenNet"):
-        weights = {
-            re.sub("|".join(_OLD_NAMES), lambda match: _OLD_NAMES[match[0]], name): value
-            for name, value in checkpoint["model_state_dict"].items()
-        }
-        return _Reader(Options(checkpoint["config"]), weights, head).network()
+def build_sevennet(contents: dict[str, Any], options: ReaderOptions) -> GatedNetwork:
+    """Return the network in float64."""
+    weights = {
+        re.sub("|".join(_OLD_NAMES), lambda match: _OLD_NAMES[match[0]], name): value
+        for name, value in contents["model_state_dict"].items()
+    }
+    return _Reader(Options(contents["config"]), weights, options.head).network()
 
 
 class _Reader:
@@ -54,14 +60,14 @@ class _Reader:
         odd = -1 if options["is_parity"] else 1
         self._harmonics = [Irrep(degree, odd**degree) for degree in range(options.max_degree("lmax_edge") + 1)]
         self._types = {int(number): int(index) for number, index in options["_type_map"].items()}
-        self._slots = conventions.element_slots(self._types)
+        self._slots = element_slots(self._types)
         modalities = options["_modal_map"] if options["use_modality"] else {}
         self._modalities = sorted(modalities, key=lambda name: modalities[name])
-        self._modality = conventions.choose_head(head, self._modalities)
+        self._modality = choose_head(head, self._modalities)
 
     def _take(self, name: str) -> Tensor:
         self._unread.discard(name)
-        return conventions.finite(name, self._weights[name])
+        return finite(name, self._weights[name])
 
     def network(self) -> GatedNetwork:
         options = self._options

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gpcalc.errors import ModelError
-from gpcalc.models.conventions import choose_head, reading
+from gpcalc.models.reading import ReaderOptions, choose_head
 from gpcalc.models.uma.contents import check_targets
 from gpcalc.models.uma.network import Output, Uma
 
@@ -38,23 +38,22 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def read_uma(contents: dict[str, Any], head: str | None, dtype: torch.dtype, trust: bool) -> Uma:
+def build_uma(contents: dict[str, Any], options: ReaderOptions) -> Uma:
     """Constants that the file does not hold are computed in `dtype`, as in fairchem's own predictor."""
     _check_release()
-    with reading("fairchem"):
-        config, tasks = contents["model_config"], contents["tasks_config"]
-        if not trust:
-            check_targets([config, tasks])
-        names = list(dict.fromkeys(name for task in tasks if task["property"] == "energy" for name in task["datasets"]))
-        task_name = names[choose_head(head, names)]
-        own = {task["property"]: task for task in tasks if task_name in task["datasets"]}
-        if config["backbone"].get("direct_forces", True):
-            raise ModelError("it predicts forces directly, and gpcalc runs only models whose forces are gradients")
-        with _default_dtype(dtype):
-            model = _build(config, contents.pop("ema_state_dict")).to(dtype).eval().requires_grad_(False)
-        with _default_dtype(torch.float64):
-            output = _output(model, task_name, own)
-        return Uma(model.backbone, output, task_name, model.supports_single_atoms)
+    config, tasks = contents["model_config"], contents["tasks_config"]
+    if not options.trust:
+        check_targets([config, tasks])
+    names = list(dict.fromkeys(name for task in tasks if task["property"] == "energy" for name in task["datasets"]))
+    task_name = names[choose_head(options.head, names)]
+    own = {task["property"]: task for task in tasks if task_name in task["datasets"]}
+    if config["backbone"].get("direct_forces", True):
+        raise ModelError("it predicts forces directly, and gpcalc runs only models whose forces are gradients")
+    with _default_dtype(options.dtype):
+        model = _build(config, contents.pop("ema_state_dict")).to(options.dtype).eval().requires_grad_(False)
+    with _default_dtype(torch.float64):
+        output = _output(model, task_name, own)
+    return Uma(model.backbone, output, task_name, model.supports_single_atoms)
 
 
 def _build(config: Any, averaged: dict[str, Tensor]) -> Any:

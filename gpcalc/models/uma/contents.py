@@ -9,6 +9,7 @@ import torch
 from gpcalc.catalogue.recognise import UMA_CLASS
 from gpcalc.errors import ModelError
 from gpcalc.models.io.inert import ForeignName, Record, read_records
+from gpcalc.models.reading import ReaderOptions
 
 _FIELDS = ("model_config", "tasks_config", "ema_state_dict")
 # What a pickle may name, beside tensors. OmegaConf's containers carry types and a cache in their metadata.
@@ -41,10 +42,10 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def read_contents(content: bytes | memoryview, trust: bool) -> dict[str, Any]:
+def uma_contents(content: bytes | memoryview, options: ReaderOptions) -> dict[str, Any]:
     """The fields that inference uses."""
     try:
-        if not trust:
+        if not options.trust:
             return read_records(content, _INERT, lambda record: {name: _plain(record.state[name]) for name in _FIELDS})
         checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
         return {name: getattr(checkpoint, name) for name in _FIELDS}

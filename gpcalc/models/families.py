@@ -1,0 +1,58 @@
+"""The table of model families: for each one, the functions that turn its makers' files into a network.
+
+A file is loaded in two stages:
+
+    the file's bytes --read_contents--> contents --build_network--> a torch module
+
+The contents are inert data: dicts, lists, numbers, strings, tensors and `Record`s. They are what a converted file
+stores, so every family can be converted without any code of its own, and their layout must never change.
+
+To add a family, write its reader, and add a row here and one to `gpcalc.catalogue.recognise.FILE_TYPES`. That table is
+apart from this one because the driver, which recognises files, never imports torch. `examples/new_family.py` shows all
+the steps.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from gpcalc.models.mace.checkpoint import build_mace, mace_contents
+from gpcalc.models.mace.known import unknown_modules as unknown_mace_modules
+from gpcalc.models.nequix.checkpoint import build_nequix, nequix_contents
+from gpcalc.models.nequix.known import unknown_options as unknown_nequix_options
+from gpcalc.models.reading import ReaderOptions
+from gpcalc.models.sevennet.checkpoint import build_sevennet, sevennet_contents
+from gpcalc.models.sevennet.known import unknown_options as unknown_sevennet_options
+from gpcalc.models.uma.checkpoint import build_uma
+from gpcalc.models.uma.contents import uma_contents
+
+
+class Family(NamedTuple):
+    """One row of the table.
+
+    Its functions need not guard against missing or ill-fitting parts: `load_model` turns the errors that those cause
+    into a `ModelError` that names the file.
+
+    Attributes:
+        title: What error messages call the family.
+        read_contents: Turns the file's bytes into inert data. It runs no code from the file. It keeps no view of the
+            bytes either, since a rank frees them before the network is built.
+        build_network: Turns the contents into a module that keeps the model contract, for the head that was asked for.
+        unknown_parts: Names the options or modules in the contents that the reader does not know. Any of them might
+            change the energy, so a file that has some is refused. None means that the reader overlooks nothing.
+    """
+
+    title: str
+    read_contents: Callable[[bytes | memoryview, ReaderOptions], Any]
+    build_network: Callable[[Any, ReaderOptions], nn.Module]
+    unknown_parts: Callable[[Any], list[str]] | None
+
+
+# Converted files store these keys, so a key never changes.
+FAMILIES = {
+    "sevennet": Family("SevenNet", sevennet_contents, build_sevennet, unknown_sevennet_options),
+    "mace": Family("MACE", mace_contents, build_mace, unknown_mace_modules),
+    "nequix": Family("Nequix", nequix_contents, build_nequix, unknown_nequix_options),
+    "uma": Family("fairchem", uma_contents, build_uma, unknown_parts=None),  # fairchem's own layers get every option
+}
