@@ -1,7 +1,11 @@
-"""Pictures of a calculator's domains and timings, and of a run's log. Each function returns a matplotlib figure."""
+"""Pictures of a calculator's domains and timings, and of a run's log.
+
+Each function returns a matplotlib figure. A notebook shows it by itself, and a script can call its `savefig`.
+"""
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -9,14 +13,36 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from gpcalc.calculator import GPCalculator
+from gpcalc.domain.layout import Layout
 from gpcalc.errors import InputError
 from gpcalc.runs.outputs import LOG
 
 __all__ = ["domains", "thermodynamics", "timings"]
 
-_MOST_POINTS = 20_000
-_ASE_COLUMNS = {"Time[ps]": "time_ps", "T[K]": "temperature_K", "Epot[eV]": "potential_eV", "Etot[eV]": "total_eV"}
-_ASE_COLUMNS |= {"Epot/N[eV]": "potential_eV", "Etot/N[eV]": "total_eV"}
+_NOTHING_TO_DRAW = "there is nothing to draw yet: let the calculator compute a structure first"
+
+_MOST_POINTS = 20_000  # atoms in one picture
+_SLICE_SHARE = 0.4  # a slice reaches this share of the domain's depth to each side of its middle
+_LEAST_SLICE_REACH = 3.0  # Å
+
+# The areas of markers, in matplotlib's points².
+_ALL_MARKERS_AREA = 20_000
+_LEAST_MARKER_AREA = 1
+_MOST_MARKER_AREA = 80
+_LEGEND_MARKER_AREA = 40
+
+# The columns of ASE's log, and their names in gpcalc's. ASE gives energies either in total or per atom.
+_ASE_COLUMNS = {
+    "Time[ps]": "time_ps",
+    "T[K]": "temperature_K",
+    "Epot[eV]": "potential_eV",
+    "Etot[eV]": "total_eV",
+    "Epot/N[eV]": "potential_eV",
+    "Etot/N[eV]": "total_eV",
+}
+_ASE_NAMED_COLUMNS = 5  # six stresses may follow them, under a single name
+
+# For each panel of `thermodynamics`: the label of its axis, the columns that it draws, and their names in its legend.
 _PANELS: dict[str, dict[str, str | None]] = {
     "Temperature, K": {"temperature_K": None},
     "Energy, eV": {"potential_eV": "potential", "total_eV": "total"},
@@ -25,91 +51,170 @@ _PANELS: dict[str, dict[str, str | None]] = {
 }
 
 
-def _no_step() -> InputError:
-    return InputError("there is nothing to draw yet: let the calculator compute a structure first")
-
-
 def domains(calc: GPCalculator, rank: int = 0) -> Figure:
-    """A slice through `rank`'s domain, with atoms by owner; and beside it that rank's halo."""
-    if calc._evaluation is None or calc._engine.ready is None or not len(calc._evaluation.layout.reference.numbers):
-        raise _no_step()
-    layout, ranks = calc._evaluation.layout, len(calc._evaluation.parts)
+    """Draw how the last structure was divided among the ranks.
+
+    Both panels show the same slice through the middle of one rank's atoms, as they lay when the neighbour lists were
+    last built. On the left, atoms are coloured by their owner. On the right are that rank's owned atoms and its ghosts,
+    which are the other ranks' atoms that it needs.
+
+    Args:
+        calc: A calculator that has computed a structure.
+        rank: The rank whose atoms the slice goes through.
+
+    Returns:
+        A figure with the two panels.
+
+    Raises:
+        InputError: If the calculator has computed no atoms yet, or has no such rank.
+    """
+    layout, reach = _last_layout_and_reach(calc)
+    ranks = len(layout.owned)
     if rank not in range(ranks):
         raise InputError(f"rank must be from 0 to {ranks - 1}, but is {rank!r}")
-    lattice, mine = layout.lattice, layout.owned[rank]
-    points = lattice.cartesian(
-        lattice.wrap(lattice.fractional(layout.reference.positions), layout.origin) - layout.origin
-    )
-    owners = layout.to_caller_order([np.full(len(ids), index) for index, ids in enumerate(layout.owned)])
-    ghosts = layout.ghosts_of(rank, calc._engine.ready.cutoff + calc._engine.settings.skin)
-
-    # Look along the axis in which the domains differ least.
-    centres = np.array([points[ids].mean(axis=0) for ids in layout.owned if len(ids)])
-    depth = int(np.argmin(centres.std(axis=0) + 1e-2 * np.ptp(points, axis=0)))
-    own = points[mine if len(mine) else slice(None), depth]
-    offsets = abs(points[:, depth] - np.median(own))
-    thickness = min(max(np.ptp(own) / 2.5, 3.0), np.quantile(offsets, min(_MOST_POINTS / len(points), 1)))
-    shown = np.flatnonzero(offsets <= thickness)
-    flat, size = np.delete(points, depth, axis=1), np.clip(20_000 / len(shown), 1, 80)
+    owned = layout.owned[rank]
+    ghosts = layout.ghosts_of(rank, reach)
+    owners = layout.to_caller_order([np.full(len(atoms), owner) for owner, atoms in enumerate(layout.owned)])
+    view = _slice_through(layout, rank)
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4.8), sharex=True, sharey=True, layout="constrained")
-    colours = np.array(plt.get_cmap("tab10" if ranks <= 10 else "tab20")(np.arange(ranks) % 20))
-    left.scatter(*flat[shown].T, s=size, c=colours[owners[shown]], linewidths=0)
-    left.set_title(f"{len(points):,} atoms on {ranks} rank{'s' * (ranks > 1)}")
-    kinds = [("other atoms", shown, "0.88"), (f"{len(ghosts):,} ghosts", ghosts, "0.25")]
-    for label, atoms, colour in [*kinds, (f"{len(mine):,} owned", mine, colours[rank])]:
-        right.scatter(*flat[np.intersect1d(atoms, shown)].T, s=size, color=colour, linewidths=0, label=label)
+    marker_area = np.clip(_ALL_MARKERS_AREA / len(view.atoms), _LEAST_MARKER_AREA, _MOST_MARKER_AREA)
+    palette = plt.get_cmap("tab10" if ranks <= 10 else "tab20")
+    colours = np.array(palette(np.arange(ranks) % palette.N))
+
+    x, y = view.points[view.atoms].T
+    left.scatter(x, y, s=marker_area, c=colours[owners[view.atoms]], linewidths=0)
+    noun = "rank" if ranks == 1 else "ranks"
+    left.set_title(f"{len(owners):,} atoms on {ranks} {noun}")
+
+    # Each kind of atom is drawn over those before it. To matplotlib, a number in a string is a shade of grey.
+    kinds = [
+        ("other atoms", view.atoms, "0.88"),
+        (f"{len(ghosts):,} ghosts", ghosts, "0.25"),
+        (f"{len(owned):,} owned", owned, colours[rank]),
+    ]
+    for label, atoms, colour in kinds:
+        x, y = view.points[np.intersect1d(atoms, view.atoms)].T
+        right.scatter(x, y, s=marker_area, color=colour, linewidths=0, label=label)
     right.set_title(f"The halo of rank {rank}")
-    figure.legend(loc="outside lower right", ncols=3, markerscale=(40 / size) ** 0.5, frameon=False)
-    across, up = (f"{name}, Å" for name in np.delete(list("xyz"), depth))
-    left.set(xlabel=across, ylabel=up, aspect="equal")
-    right.set(xlabel=across, aspect="equal")
+
+    marker_scale = (_LEGEND_MARKER_AREA / marker_area) ** 0.5
+    figure.legend(loc="outside lower right", ncols=3, markerscale=marker_scale, frameon=False)
+    across, up = view.axis_names
+    left.set(xlabel=f"{across}, Å", ylabel=f"{up}, Å", aspect="equal")
+    right.set(xlabel=f"{across}, Å", aspect="equal")
     return figure
+
+
+def _last_layout_and_reach(calc: GPCalculator) -> tuple[Layout, float]:
+    """Return the layout of the calculator's last structure, and how far its neighbour lists reach, in Å."""
+    if calc._evaluation is None or calc._engine.ready is None:
+        raise InputError(_NOTHING_TO_DRAW)
+    layout = calc._evaluation.layout
+    if len(layout.reference.numbers) == 0:
+        raise InputError(_NOTHING_TO_DRAW)
+    return layout, calc._engine.ready.cutoff + calc._engine.settings.skin
+
+
+class _Slice(NamedTuple):
+    """A slab of a structure, seen along one of the Cartesian axes."""
+
+    atoms: np.ndarray  # the indices of the atoms in the slab
+    points: np.ndarray  # [all atoms, 2], Å: where each atom is drawn
+    axis_names: list[str]  # of the two axes that are drawn
+
+
+def _slice_through(layout: Layout, rank: int) -> _Slice:
+    """Choose a slab through the middle of a rank's atoms that shows as many domains as it can."""
+    lattice = layout.lattice
+    wrapped = lattice.wrap(lattice.fractional(layout.reference.positions), layout.origin)
+    positions = lattice.cartesian(wrapped - layout.origin)
+
+    # Look along the axis in which the domains' centres differ least. Among equals, take the shortest.
+    centres = np.array([positions[atoms].mean(axis=0) for atoms in layout.owned if len(atoms) > 0])
+    tie_breaker = 0.01 * np.ptp(positions, axis=0)
+    depth_axis = int(np.argmin(centres.std(axis=0) + tie_breaker))
+
+    depths = positions[:, depth_axis]
+    owned = layout.owned[rank]
+    domain_depths = depths[owned] if len(owned) > 0 else depths
+    distances = abs(depths - np.median(domain_depths))
+    reach = max(_SLICE_SHARE * np.ptp(domain_depths), _LEAST_SLICE_REACH)
+    drawable_share = min(_MOST_POINTS / len(positions), 1)
+    reach = min(reach, np.quantile(distances, drawable_share))
+
+    axis_names = ["x", "y", "z"]
+    del axis_names[depth_axis]
+    return _Slice(
+        atoms=np.flatnonzero(distances <= reach),
+        points=np.delete(positions, depth_axis, axis=1),
+        axis_names=axis_names,
+    )
 
 
 def timings(calc: GPCalculator) -> Figure:
-    """Each rank's mean time per step, by phase."""
+    """Draw a bar for each rank with its mean time per step, divided into the phases of `calc.report()`.
+
+    Args:
+        calc: A calculator that has computed a structure.
+
+    Returns:
+        A figure with one panel.
+
+    Raises:
+        InputError: If the calculator has computed nothing yet.
+    """
     report = calc.report()
-    if not report.steps:
-        raise _no_step()
-    ranks = np.arange(len(report.ranks))
-    figure, axes = plt.subplots(figsize=(8, min(1.8 + 0.35 * len(ranks), 9)), layout="constrained")
-    filled = np.zeros(len(ranks))
-    for index, phase in enumerate(report.ranks[0].seconds):
-        times = np.array([1e3 * rank.seconds[phase] / report.steps for rank in report.ranks])
-        if times.any():
-            axes.barh(ranks, times, left=filled, label=phase, color=f"C{index}")
-        filled += times
-    axes.set(xlabel="Time per step, ms", ylabel="Rank", ylim=(len(ranks) - 0.5, -0.5))
+    if report.steps == 0:
+        raise InputError(_NOTHING_TO_DRAW)
+    ranks = len(report.ranks)
+    height = min(1.8 + 0.35 * ranks, 9)  # inches: the margins, and a row for each rank
+    figure, axes = plt.subplots(figsize=(8, height), layout="constrained")
+
+    bar_ends = np.zeros(ranks)
+    phases = report.ranks[0].seconds
+    for index, phase in enumerate(phases):
+        milliseconds = np.array([1e3 * rank.seconds[phase] / report.steps for rank in report.ranks])
+        if milliseconds.any():
+            # The colour goes by the index, so that a phase has the same one in every figure.
+            axes.barh(np.arange(ranks), milliseconds, left=bar_ends, label=phase, color=f"C{index}")
+        bar_ends += milliseconds
+
+    axes.set(xlabel="Time per step, ms", ylabel="Rank", ylim=(ranks - 0.5, -0.5))  # rank 0 is at the top
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set_title(f"{Path(report.model).name}, mean of {report.steps:,} steps", parse_math=False)
-    figure.legend(loc="outside lower center", ncols=7, frameon=False, columnspacing=1)
+    figure.legend(loc="outside lower center", ncols=len(phases), frameon=False, columnspacing=1)
     return figure
 
 
-def _read_log(path: Path) -> dict[str, np.ndarray]:
-    """The last line may be unfinished."""
-    header, *lines = path.read_text(errors="replace").split("\n")[:-1] or [""]
-    separator = "," if "," in header else None
-    names = [_ASE_COLUMNS.get(name, name) for name in header.strip().split(separator)]
-    if "time_ps" not in names or not lines:
-        raise InputError(f"{path} has no rows of a run's log.csv, or of the log of ASE's dynamics")
-    columns = range(len(names)) if separator else range(5)  # ASE puts one name over the six stresses that may follow
-    rows = np.genfromtxt([line for line in lines if line != header], delimiter=separator, usecols=columns, ndmin=2)
-    return {name: values for name, values in zip(names, rows.T, strict=False) if np.isfinite(values).any()}
-
-
 def thermodynamics(log: str | os.PathLike) -> Figure:
-    """From a run's directory or its log.csv, or from the `logfile` of ASE's dynamics."""
-    columns = _read_log(Path(log, LOG) if Path(log).is_dir() else Path(log))
+    """Draw a run's temperature, energies, pressure and density against time.
+
+    There is a panel for each of these that the log holds. The density is left out if it is constant. The run may still
+    be going on.
+
+    Args:
+        log: The directory of a `CheckpointedRun` or of `gpcalc md`, or its log.csv, or the `logfile` of ASE's dynamics.
+
+    Returns:
+        A figure with the panels one above the other.
+
+    Raises:
+        InputError: If the file is no such log, or has no rows yet.
+    """
+    path = Path(log)
+    if path.is_dir():
+        path = path / LOG
+    columns = _read_log(path)
     if "density_g_cm3" in columns and np.ptp(columns["density_g_cm3"]) == 0:
         del columns["density_g_cm3"]
-    panels = {label: curves for label, curves in _PANELS.items() if curves.keys() <= columns.keys()}
-    size = 7, 0.6 + 1.8 * len(panels)
-    figure, grid = plt.subplots(len(panels), sharex=True, squeeze=False, figsize=size, layout="constrained")
+    panels = {label: curves for label, curves in _PANELS.items() if all(name in columns for name in curves)}
+
+    height = 0.6 + 1.8 * len(panels)  # inches: the margins, and the panels
+    figure, grid = plt.subplots(len(panels), sharex=True, squeeze=False, figsize=(7, height), layout="constrained")
     for axes, (label, curves) in zip(grid[:, 0], panels.items(), strict=True):
-        for name, legend in curves.items():
-            axes.plot(columns["time_ps"], columns[name], label=legend)
+        for name, legend_entry in curves.items():
+            axes.plot(columns["time_ps"], columns[name], label=legend_entry)
         axes.set_ylabel(label)
         axes.ticklabel_format(useOffset=False)
         if len(curves) > 1:
@@ -117,3 +222,25 @@ def thermodynamics(log: str | os.PathLike) -> Figure:
     grid[-1, 0].set_xlabel("Time, ps")
     figure.align_ylabels()
     return figure
+
+
+def _read_log(path: Path) -> dict[str, np.ndarray]:
+    """Read gpcalc's log or ASE's. Return the columns that hold any number, under the names that gpcalc's log uses."""
+    # What follows the last newline is either nothing, or a line that is still being written.
+    lines = path.read_text(errors="replace").split("\n")[:-1]
+    no_rows = InputError(f"{path} has no rows of a run's log.csv, or of the log of ASE's dynamics")
+    if len(lines) < 2:
+        raise no_rows
+
+    header = lines[0]
+    is_csv = "," in header
+    separator = "," if is_csv else None  # None stands for any white space, which ASE uses
+    names = [_ASE_COLUMNS.get(name, name) for name in header.strip().split(separator)]
+    if "time_ps" not in names:
+        raise no_rows
+
+    rows = [line for line in lines if line != header]  # ASE writes the header again whenever it appends a run
+    width = len(names) if is_csv else _ASE_NAMED_COLUMNS
+    table = np.genfromtxt(rows, delimiter=separator, usecols=range(width), ndmin=2)
+    columns = zip(names, table.T, strict=False)
+    return {name: values for name, values in columns if np.isfinite(values).any()}

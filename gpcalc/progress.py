@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import deque
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from ase import units
@@ -15,75 +15,134 @@ from gpcalc.errors import InputError
 
 Dynamics = TypeVar("Dynamics")
 
+_SECONDS_PER_REDRAW = 0.5
 _SECONDS_PER_LINE = 10
-_TREND = 10  # steps from which an optimiser's time left is judged
+_SECONDS_PER_DAY = 86400
+_NANOSECOND = 1e6 * units.fs
+
 _UNBOUNDED = 10**7  # ASE's optimisers get more steps than this when they are given no limit
+_TREND_STEPS = 10  # an optimiser's time left is judged from this many of its last steps
+_LEAST_TREND_STEPS = 3
+_LEAST_FALL = 1e-6  # if the largest force's logarithm falls by less in a step, the trend names no end
+_LEAST_FORCE = 1e-300  # eV/Å; it stands in for zero, which has no logarithm
 
 
 def show_progress(dynamics: Dynamics) -> Dynamics:
-    """Attach a bar with the time left, and ns/day or the largest force. Returns `dynamics`."""
+    """Attach a progress bar to ASE's dynamics or to one of its optimisers.
+
+    Each call of `run` gets a bar with the time left. For dynamics it also shows the temperature and the speed in
+    ns/day. For an optimiser it shows the largest force, and the time left is estimated from how fast that is falling.
+    Where standard error is no terminal, as in a batch job, a whole line is printed every ten seconds instead.
+
+    ```python
+    show_progress(VelocityVerlet(atoms, units.fs)).run(1000)
+    ```
+
+    Args:
+        dynamics: The dynamics or the optimiser. It may use any calculator.
+
+    Returns:
+        The same object.
+
+    Raises:
+        InputError: If it is something else.
+    """
     if not (hasattr(dynamics, "attach") and hasattr(dynamics, "nsteps")):
         raise InputError(f"show_progress takes ASE's dynamics or an optimiser, not a {type(dynamics).__name__}")
-    dynamics.attach(_Bar(dynamics).update)
+    dynamics.attach(_Observer(dynamics).update)
     return dynamics
 
 
 def meter(name: str, unit: str, **options: Any) -> tqdm:
-    """A bar in a terminal or a notebook, and a whole line now and then in a batch job's log."""
-    if "ipykernel" in sys.modules:  # which shows standard error in red
-        return tqdm(desc=name, unit=unit, file=sys.stdout, mininterval=0.5, **options)
+    """Make a tqdm that is a bar in a terminal or a notebook, and a whole line now and then in a batch job's log."""
+    if "ipykernel" in sys.modules:  # a notebook, which would show standard error in red
+        return tqdm(desc=name, unit=unit, file=sys.stdout, mininterval=_SECONDS_PER_REDRAW, **options)
     if sys.stderr.isatty():
-        return tqdm(desc=name, unit=unit, file=sys.stderr, mininterval=0.5, **options)
+        return tqdm(desc=name, unit=unit, file=sys.stderr, mininterval=_SECONDS_PER_REDRAW, **options)
     return _Lines(desc=name, unit=unit, file=sys.stderr, mininterval=_SECONDS_PER_LINE, miniters=1, **options)
 
 
 class _Lines(tqdm):
+    """A tqdm that prints a new line each time, instead of drawing over the last one."""
+
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         layout = "{desc}: {n}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
-        print(self.format_meter(**self.format_dict | {"bar_format": layout}), file=self.fp, flush=True)
+        fields = self.format_dict | {"bar_format": layout}
+        print(self.format_meter(**fields), file=self.fp, flush=True)
         return True
 
 
-class _Bar:
-    """One bar for each call of `run`."""
+class _Status(NamedTuple):
+    last_step: int | None  # where the run is expected to end, if that can be told
+    text: str  # shown after the bar
+
+
+class _Observer:
+    """ASE calls `update` after every step. It opens a bar when a run begins, and closes it at the run's last step."""
 
     def __init__(self, dynamics: Any) -> None:
         self._dynamics = dynamics
         self._bar: tqdm | None = None
-        self._forces: deque[float] = deque(maxlen=_TREND)
+        self._first_step = 0  # of the current run
+        self._start_time = 0.0
+        self._largest_forces: deque[float] = deque(maxlen=_TREND_STEPS)
 
     def update(self) -> None:
-        dynamics, step = self._dynamics, self._dynamics.nsteps
-        describe = self._of_dynamics if isinstance(dynamics, MolecularDynamics) else self._of_optimiser
+        step = self._dynamics.nsteps
         if self._bar is None:
-            self._began = time.perf_counter(), step
-            self._bar = meter(type(dynamics).__name__, "step", initial=step, total=describe()[0])
-            self._forces.clear()
-        self._bar.total, text = describe()
-        self._bar.set_postfix_str(text, refresh=False)
+            self._first_step = step
+            self._start_time = time.perf_counter()
+            name = type(self._dynamics).__name__
+            self._bar = meter(name, "step", initial=step, total=self._status().last_step)
+            self._largest_forces.clear()
+
+        status = self._status()
+        self._bar.total = status.last_step
+        self._bar.set_postfix_str(status.text, refresh=False)
         self._bar.update(step - self._bar.n)
-        if step == self._bar.total:
+        if step == status.last_step:
             self._bar.close()
             self._bar = None
 
-    def _of_dynamics(self) -> tuple[int | None, str]:
-        dynamics, (started, first) = self._dynamics, self._began
-        text = f"{dynamics.atoms.get_temperature():.0f} K"
-        if dynamics.nsteps > first:
-            simulated = (dynamics.nsteps - first) * dynamics.dt / (1e6 * units.fs)
-            text += f", {simulated * 86400 / (time.perf_counter() - started):.3g} ns/day"
-        return dynamics.max_steps or None, text
+    def _status(self) -> _Status:
+        if isinstance(self._dynamics, MolecularDynamics):
+            return self._status_of_dynamics()
+        return self._status_of_optimiser()
 
-    def _of_optimiser(self) -> tuple[int | None, str]:
-        """The end is where the trend of the largest force's logarithm meets `fmax`."""
+    def _status_of_dynamics(self) -> _Status:
         dynamics = self._dynamics
-        largest = float(np.linalg.norm(dynamics.atoms.get_forces(), axis=1).max(initial=0))
-        self._forces.append(max(largest, 1e-300))
-        wanted, ends = getattr(dynamics, "fmax", None), [dynamics.max_steps] * (0 < dynamics.max_steps < _UNBOUNDED)
-        if wanted and largest < wanted:
-            ends.append(dynamics.nsteps)
-        elif wanted and len(self._forces) > 2:
-            slope = np.polyfit(range(len(self._forces)), np.log(self._forces), 1)[0]
-            if slope < -1e-6:
-                ends.append(dynamics.nsteps + max(math.ceil(math.log(wanted / largest) / slope), 1))
-        return min(ends, default=None), f"fmax {largest:.3g} eV/Å"
+        text = f"{dynamics.atoms.get_temperature():.0f} K"
+        steps = dynamics.nsteps - self._first_step
+        if steps > 0:
+            nanoseconds = steps * dynamics.dt / _NANOSECOND
+            seconds = time.perf_counter() - self._start_time
+            text += f", {nanoseconds * _SECONDS_PER_DAY / seconds:.3g} ns/day"
+        return _Status(last_step=dynamics.max_steps or None, text=text)
+
+    def _status_of_optimiser(self) -> _Status:
+        """An optimiser ends at its limit of steps or when it has converged, whichever comes first."""
+        optimiser = self._dynamics
+        largest_force = float(np.linalg.norm(optimiser.atoms.get_forces(), axis=1).max(initial=0))
+        self._largest_forces.append(max(largest_force, _LEAST_FORCE))
+
+        ends = []
+        if 0 < optimiser.max_steps < _UNBOUNDED:
+            ends.append(optimiser.max_steps)
+        steps_left = self._steps_to_converge(largest_force)
+        if steps_left is not None:
+            ends.append(optimiser.nsteps + steps_left)
+        return _Status(last_step=min(ends, default=None), text=f"fmax {largest_force:.3g} eV/Å")
+
+    def _steps_to_converge(self, largest_force: float) -> int | None:
+        """Estimate the steps left, by fitting a line to the largest force's logarithm and following it to `fmax`."""
+        fmax = getattr(self._dynamics, "fmax", None)
+        if not fmax:
+            return None
+        if largest_force < fmax:
+            return 0
+        if len(self._largest_forces) < _LEAST_TREND_STEPS:
+            return None
+        slope, _ = np.polyfit(range(len(self._largest_forces)), np.log(self._largest_forces), deg=1)
+        if slope < -_LEAST_FALL:
+            return max(math.ceil(math.log(fmax / largest_force) / slope), 1)
+        return None
