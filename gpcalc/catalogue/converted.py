@@ -1,27 +1,43 @@
-"""The header of a converted model, which the driver can read without torch."""
+"""The header of a converted model, which the driver can read without torch.
+
+A converted model is a safetensors file:
+
+    | header's length | header                                       | the tensors' bytes |
+    | 8 bytes         | JSON, with gpcalc's fields in "__metadata__" |                    |
+
+The length is a little-endian integer. `gpcalc.models.io.converted` writes the fields and reads the rest.
+"""
 
 import json
 
 from gpcalc.errors import ModelError
 
-FORMAT, VERSION = "gpcalc model", 1
+FORMAT = "gpcalc model"
+VERSION = 1
+
+_HEADER_START = 8  # bytes
 
 
 def is_safetensors(content: bytes | memoryview) -> bool:
-    return content[8:10] == b'{"' and content[4:8] == bytes(4)
+    """Say whether the file starts with a length below 4 GB and then a JSON object, since it has no magic number."""
+    length_is_small = content[4:_HEADER_START] == bytes(4)
+    return length_is_small and content[_HEADER_START : _HEADER_START + 2] == b'{"'
 
 
 def converted_header(content: bytes | memoryview) -> dict[str, str]:
-    """Its metadata; empty for any other file."""
+    """Return the metadata of a safetensors file. It is empty for a damaged one, and for any other file."""
     if not is_safetensors(content):
         return {}
+    length = int.from_bytes(content[:_HEADER_START], "little")
     try:
-        return dict(json.loads(bytes(content[8 : 8 + int.from_bytes(content[:8], "little")]))["__metadata__"])
+        header = json.loads(bytes(content[_HEADER_START : _HEADER_START + length]))
+        return dict(header["__metadata__"])
     except (KeyError, TypeError, ValueError):
         return {}
 
 
 def check_converted(content: bytes | memoryview) -> None:
+    """Refuse a safetensors file that is not a converted model in the version of the format that this gpcalc reads."""
     header = converted_header(content)
     if header.get("format") != FORMAT:
         raise ModelError("it is a safetensors file that `gpcalc models convert` did not write, or it is truncated")

@@ -6,6 +6,8 @@ from pathlib import PurePosixPath
 
 @dataclass(frozen=True)
 class Wheel:
+    """A release of a Python package that has checkpoints among its files."""
+
     package: str
     version: str
     size: int  # bytes
@@ -17,12 +19,16 @@ class Wheel:
 
 @dataclass(frozen=True)
 class Licence:
+    """The terms on which a model's weights may be used."""
+
     name: str
-    restriction: str = ""  # shown on first use
+    restriction: str = ""  # shown in a warning on first use
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One named model: where its checkpoint comes from, and what a user should know about it."""
+
     name: str
     address: str  # a URL, or the checkpoint's path in its `wheel` or `repository`
     licence: Licence
@@ -31,11 +37,12 @@ class Entry:
     sha256: str | None = None  # only where it was computed from the file
     wheel: Wheel | None = None
     aliases: tuple[str, ...] = ()  # the makers' own spellings
-    stored_as: str | None = None  # where two checkpoints have one name
+    stored_as: str | None = None  # another file name, where the makers give two checkpoints the same one
     repository: str | None = None  # on Hugging Face
 
     @property
     def filename(self) -> str:
+        """The checkpoint's name in the cache, and in the folder that `GPCALC_MODELS` names."""
         return self.stored_as or PurePosixPath(self.address).name
 
 
@@ -46,48 +53,87 @@ _SEVENNET = "Park et al., doi:10.1021/acs.jctc.4c00190"
 _SEVENNET_MF = "Kim et al., doi:10.1021/jacs.4c14455"
 _SEVENNET_OMNI = "Kim et al., doi:10.1038/s41467-026-70195-8"
 _OMNI_HEADS = (
-    *("mpa", "omat24", "matpes_pbe", "matpes_r2scan", "mp_r2scan", "oc20", "oc22", "odac23"),
-    *("omol25_low", "omol25_high", "spice", "qcml", "pet_mad"),
+    "mpa",
+    "omat24",
+    "matpes_pbe",
+    "matpes_r2scan",
+    "mp_r2scan",
+    "oc20",
+    "oc22",
+    "odac23",
+    "omol25_low",
+    "omol25_high",
+    "spice",
+    "qcml",
+    "pet_mad",
 )
+_SEVENN_WHEEL = Wheel("sevenn", "0.13.0", size=43_193_213)
+
+_NEQUIX = "Koker et al., arXiv:2508.16067"
+_NEQUIX_PFT = "Koker et al., arXiv:2601.07742"
+# The commits of the makers' repository that hold the files.
+_NEQUIX_MP_COMMIT = "7c2854de8e754b1a60274c7d9d2e014989ed632e"
+_NEQUIX_OMAT_COMMIT = "9c852a9c4cce69ae5e75bc5a2cf670be21ff8c28"
+
+_UMA = "Wood et al., arXiv:2506.23971"
+_ESEN = "Fu et al., arXiv:2502.12147"
 
 
 def _in_sevenn(name: str, member: str, sha256: str, heads: tuple[str, ...] = (), stored_as: str | None = None) -> Entry:
-    wheel, citation = Wheel("sevenn", "0.13.0", size=43_193_213), _SEVENNET_MF if heads else _SEVENNET
-    address = f"sevenn/pretrained_potentials/{member}"
-    return Entry(f"sevennet-{name}", address, _MIT, citation, heads, sha256, wheel, (f"7net-{name}",), stored_as)
+    """Describe a SevenNet that is a member of the makers' wheel."""
+    return Entry(
+        name=f"sevennet-{name}",
+        address=f"sevenn/pretrained_potentials/{member}",
+        licence=_MIT,
+        citation=_SEVENNET_MF if heads else _SEVENNET,
+        heads=heads,
+        sha256=sha256,
+        wheel=_SEVENN_WHEEL,
+        aliases=(f"7net-{name}",),
+        stored_as=stored_as,
+    )
 
 
 def _sevennet(name: str, release: str, citation: str, heads: tuple[str, ...] = ()) -> Entry:
+    """Describe a SevenNet that is attached to a release on GitHub."""
     file = f"checkpoint_sevennet_{name.replace('-', '_')}.pth"
     address = f"https://github.com/MDIL-SNU/SevenNet/releases/download/{release}.cp/{file}"
-    return Entry(f"sevennet-{name}", address, _MIT, citation, heads, aliases=(f"7net-{name}",))
+    return Entry(f"sevennet-{name}", address, _MIT, citation, heads=heads, aliases=(f"7net-{name}",))
 
 
 def _mace(name: str, path: str, licence: Licence = _MIT, repository: str = "mace-mp") -> Entry:
+    """Describe a MACE for materials. The medium size is the makers' default, so its name may leave the size out."""
     address = f"https://github.com/ACEsuit/{repository}/releases/download/{path}.model"
     aliases = (name.removesuffix("-medium"),) if name.endswith("-medium") else ()
     return Entry(name, address, licence, "Batatia et al., arXiv:2401.00096", aliases=aliases)
 
 
 def _mace_off(size: str) -> Entry:
+    """Describe a MACE for organic molecules."""
     address = f"https://raw.githubusercontent.com/ACEsuit/mace-off/main/mace_off23/MACE-OFF23_{size}.model"
     return Entry(f"mace-off23-{size}", address, _ASL, "Kovács et al., arXiv:2312.15211")
 
 
-def _nequix(name: str, sha256: str | None = None) -> Entry:
-    commit = (
-        "7c2854de8e754b1a60274c7d9d2e014989ed632e" if "-mp-" in name else "9c852a9c4cce69ae5e75bc5a2cf670be21ff8c28"
-    )
-    citation = f"Koker et al., arXiv:{'2508.16067' if name == 'nequix-mp-1' else '2601.07742'}"
+def _nequix(name: str, commit: str, citation: str, sha256: str | None = None) -> Entry:
+    """Describe a Nequix, which is a file in the makers' repository."""
     address = f"https://github.com/atomicarchitects/nequix/raw/{commit}/models/{name}.nqx"
     return Entry(name, address, _MIT, citation, sha256=sha256)
 
 
-def _fairchem(name: str, repository: str = "UMA", file: str = "") -> Entry:
-    """The repositories are gated, so their heads are known only once a file is read."""
-    file, licence = file or f"{name}.pt", Licence("FAIR Chemistry")
-    citation = "Wood et al., arXiv:2506.23971" if repository == "UMA" else "Fu et al., arXiv:2502.12147"
-    return Entry(name, f"checkpoints/{file}", licence, citation, aliases=(file,), repository=f"facebook/{repository}")
+def _fairchem(name: str, repository: str, file: str, citation: str) -> Entry:
+    """Describe a model on Hugging Face. The repositories are gated, so the heads are known only once a file is read."""
+    return Entry(
+        name=name,
+        address=f"checkpoints/{file}",
+        licence=Licence("FAIR Chemistry"),
+        citation=citation,
+        aliases=(file,),
+        repository=f"facebook/{repository}",
+    )
+
+
+def _uma(name: str) -> Entry:
+    return _fairchem(name, repository="UMA", file=f"{name}.pt", citation=_UMA)
 
 
 ENTRIES = (
@@ -132,18 +178,33 @@ ENTRIES = (
     _mace("mace-omat-0-medium", "mace_omat_0/mace-omat-0-medium", _ASL),
     _mace("mace-matpes-pbe-0", "mace_matpes_0/MACE-matpes-pbe-omat-ft", _ASL, "mace-foundations"),
     _mace("mace-matpes-r2scan-0", "mace_matpes_0/MACE-matpes-r2scan-omat-ft", _ASL, "mace-foundations"),
-    *map(_mace_off, ("small", "medium", "large")),
-    _nequix("nequix-mp-1", "1647af8e627e1afa11e2bfadeab0797326513a521afd7dd01606a96f56783eee"),
-    _nequix("nequix-mp-1-pft"),
-    _nequix("nequix-omat-1"),
-    _nequix("nequix-oam-1", "6a43475eaeb32a7a049f36c1306d78aa1e7a17e8af37aeda7901c8fec0ca845c"),
-    _nequix("nequix-oam-1-pft"),
-    *map(_fairchem, ("uma-s-1p1", "uma-m-1p1", "uma-s-1p2", "uma-s-1p2p1")),
-    *map(_fairchem, ("uma-s-1p2p1-ft-d4rev", "uma-s-1p2p1-ft-r2scan")),
-    _fairchem("esen-sm-conserving-all-omol", "OMol25", "esen_sm_conserving_all.pt"),
-    _fairchem("esen-sm-conserving-all-oc25", "OC25", "esen_sm_conserve.pt"),
+    _mace_off("small"),
+    _mace_off("medium"),
+    _mace_off("large"),
+    _nequix(
+        "nequix-mp-1", _NEQUIX_MP_COMMIT, _NEQUIX, "1647af8e627e1afa11e2bfadeab0797326513a521afd7dd01606a96f56783eee"
+    ),
+    _nequix("nequix-mp-1-pft", _NEQUIX_MP_COMMIT, _NEQUIX_PFT),
+    _nequix("nequix-omat-1", _NEQUIX_OMAT_COMMIT, _NEQUIX_PFT),
+    _nequix(
+        "nequix-oam-1",
+        _NEQUIX_OMAT_COMMIT,
+        _NEQUIX_PFT,
+        "6a43475eaeb32a7a049f36c1306d78aa1e7a17e8af37aeda7901c8fec0ca845c",
+    ),
+    _nequix("nequix-oam-1-pft", _NEQUIX_OMAT_COMMIT, _NEQUIX_PFT),
+    _uma("uma-s-1p1"),
+    _uma("uma-m-1p1"),
+    _uma("uma-s-1p2"),
+    _uma("uma-s-1p2p1"),
+    _uma("uma-s-1p2p1-ft-d4rev"),
+    _uma("uma-s-1p2p1-ft-r2scan"),
+    _fairchem("esen-sm-conserving-all-omol", repository="OMol25", file="esen_sm_conserving_all.pt", citation=_ESEN),
+    _fairchem("esen-sm-conserving-all-oc25", repository="OC25", file="esen_sm_conserve.pt", citation=_ESEN),
 )
 
 
 def find_entry(name: str) -> Entry | None:
-    return next((entry for entry in ENTRIES if name.lower() in (entry.name, *entry.aliases)), None)
+    """Return the entry with this name or alias, in upper or lower case, or None if there is none."""
+    by_name = {spelling: entry for entry in ENTRIES for spelling in (entry.name, *entry.aliases)}
+    return by_name.get(name.lower())

@@ -1,4 +1,4 @@
-"""The `dispersion` argument: a functional's published D3(BJ) parameters, or explicit ones."""
+"""Turn the user's `dispersion` argument into D3(BJ) parameters: a functional's published ones, or explicit ones."""
 
 import difflib
 import importlib.util
@@ -15,71 +15,106 @@ from ase.units import Bohr
 
 from gpcalc.errors import InputError
 
-_CUTOFFS = 2.0, 60.0  # Å
+_SHORTEST_CUTOFF = 2.0  # Å
+_LONGEST_CUTOFF = 60.0  # Å
+_REQUIRED = ("s8", "a1", "a2")
 
 
 @dataclass(frozen=True)
 class Dispersion:
-    s8: float
-    a1: float
+    """The parameters of Grimme's D3 correction with Becke-Johnson damping, under their published names."""
+
+    s8: float  # scales the 1/r⁸ term
+    a1: float  # a pair's damping radius is a1 √(C8 / C6) + a2
     a2: float  # Bohr, as published
-    s6: float = 1.0
+    s6: float = 1.0  # scales the 1/r⁶ term
     cutoff: float = 40 * Bohr  # Å
-    fade: float = 2.0  # Å, up to the cutoff
-    # The counting function's tail moves graphite's stress by 0.05 GPa from 10 Å on.
+    fade: float = 2.0  # Å; a pair's energy fades to zero over this distance, up to the cutoff
+    # This is as long as the cutoff because the counting function's tail, from 10 Å on, moves graphite's stress by
+    # 0.05 GPa.
     coordination_cutoff: float = 40 * Bohr  # Å
 
 
-@cache
-def _published() -> dict[str, dict[str, float]]:
-    """From tad-dftd3's files, by name and alias. Importing that package would import torch."""
-    spec = importlib.util.find_spec("tad_dftd3")
-    if spec is None or spec.origin is None:
-        raise InputError("dispersion needs the package tad-dftd3, which holds its tables")
-    folder = Path(spec.origin).with_name("param")
-    tables, aliases = (
-        tomllib.loads((folder / f"{name}.toml").read_text("utf-8")) for name in ("parameters", "aliases")
-    )
-    rational = {name: entry["d3"]["bj"] for name, entry in tables["parameter"].items() if "bj" in entry.get("d3", {})}
-    rational |= {alias: rational[name] for alias, name in aliases["alias"].items() if name in rational}
-    return {
-        _plain(name): {k: values[k] for k in ("s6", "s8", "a1", "a2") if k in values}
-        for name, values in rational.items()
-    }
-
-
-def _plain(name: str) -> str:
-    return name.lower().replace("-", "")
-
-
-def _parameters_of(functional: object) -> dict[str, float]:
-    if not isinstance(functional, str) or _plain(functional) not in _published():
-        nearest = ", ".join(difflib.get_close_matches(_plain(str(functional)), _published(), n=3, cutoff=0))
-        raise InputError(f"the functional {functional!r} has no published D3(BJ) parameters. Nearest names: {nearest}")
-    return _published()[_plain(functional)]
-
-
 def resolve_dispersion(given: Any) -> Dispersion | None:
+    """Return the parameters for None, a functional's name, or a dict.
+
+    A dict holds fields of `Dispersion`. It may also hold "functional", whose parameters fill in those that it lacks.
+
+    Raises:
+        InputError: The functional is unknown, or a parameter is unknown, missing or out of range.
+    """
     if given is None:
         return None
-    if not isinstance(given, str | Mapping):
+    if isinstance(given, str):
+        values = {"functional": given}
+    elif isinstance(given, Mapping):
+        values = dict(given)
+    else:
         raise InputError(f"dispersion must be None, a functional's name such as 'pbe', or a dict, but is {given!r}")
-    values = {"functional": given} if isinstance(given, str) else dict(given)
-    values = (_parameters_of(values.pop("functional")) if "functional" in values else {}) | values
+    parameters: dict[str, Any] = {}
+    if "functional" in values:
+        parameters.update(_parameters_of(values.pop("functional")))
+    parameters.update(values)
+
+    _check_entries(parameters)
+    dispersion = Dispersion(**{name: float(value) for name, value in parameters.items()})
+    for name in ("cutoff", "coordination_cutoff"):
+        if not _SHORTEST_CUTOFF <= getattr(dispersion, name) <= _LONGEST_CUTOFF:
+            raise InputError(
+                f"dispersion's {name} must be from {_SHORTEST_CUTOFF:g} to {_LONGEST_CUTOFF:g} Å, "
+                f"but is {parameters[name]!r}"
+            )
+    if not 0 <= dispersion.fade <= dispersion.cutoff:
+        raise InputError(
+            f"dispersion's fade must be from 0 to its cutoff, {dispersion.cutoff:g} Å, but is {dispersion.fade:g}"
+        )
+    return dispersion
+
+
+def _check_entries(parameters: dict[str, Any]) -> None:
+    """Refuse an entry that is unknown or no finite number, and the lack of one that has no default."""
     known = [field.name for field in fields(Dispersion)]
-    for name, value in values.items():
+    for name, value in parameters.items():
         if name not in known:
             raise InputError(f"dispersion has no entry {name!r}; its entries are functional, {', '.join(known)}")
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
             raise InputError(f"dispersion's {name} must be a finite number, but is {value!r}")
-    if missing := [name for name in known[:3] if name not in values]:
+    missing = [name for name in _REQUIRED if name not in parameters]
+    if missing:
         raise InputError(f"dispersion needs a functional, or else {' and '.join(missing)}")
-    term = Dispersion(**{name: float(value) for name, value in values.items()})
-    for name in ("cutoff", "coordination_cutoff"):
-        if not _CUTOFFS[0] <= getattr(term, name) <= _CUTOFFS[1]:
-            raise InputError(
-                f"dispersion's {name} must be from {_CUTOFFS[0]:g} to {_CUTOFFS[1]:g} Å, but is {values[name]!r}"
-            )
-    if not 0 <= term.fade <= term.cutoff:
-        raise InputError(f"dispersion's fade must be from 0 to its cutoff, {term.cutoff:g} Å, but is {term.fade:g}")
-    return term
+
+
+def _parameters_of(functional: object) -> dict[str, float]:
+    """Return a functional's published parameters."""
+    name = _normalised(str(functional))
+    if not isinstance(functional, str) or name not in _published():
+        nearest = ", ".join(difflib.get_close_matches(name, _published(), n=3, cutoff=0))
+        raise InputError(f"the functional {functional!r} has no published D3(BJ) parameters. Nearest names: {nearest}")
+    return _published()[name]
+
+
+@cache
+def _published() -> dict[str, dict[str, float]]:
+    """Return every functional's parameters, by its normalised name and by its aliases.
+
+    They come from the files of the package tad-dftd3, which is not imported because it would import torch.
+    """
+    package = importlib.util.find_spec("tad_dftd3")
+    if package is None or package.origin is None:
+        raise InputError("dispersion needs the package tad-dftd3, which holds its tables")
+    folder = Path(package.origin).with_name("param")
+    functionals = tomllib.loads((folder / "parameters.toml").read_text("utf-8"))["parameter"]
+    aliases = tomllib.loads((folder / "aliases.toml").read_text("utf-8"))["alias"]
+
+    published = {}
+    for name, methods in functionals.items():
+        values = methods.get("d3", {}).get("bj")
+        if values is not None:
+            published[name] = {key: values[key] for key in ("s6", "s8", "a1", "a2") if key in values}
+    published |= {alias: published[name] for alias, name in aliases.items() if name in published}
+    return {_normalised(name): values for name, values in published.items()}
+
+
+def _normalised(name: str) -> str:
+    """Return a functional's name without the case and hyphens in which its spellings differ."""
+    return name.lower().replace("-", "")

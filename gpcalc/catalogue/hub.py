@@ -1,6 +1,7 @@
 """Get a checkpoint from a gated repository on Hugging Face, with the user's login."""
 
 import os
+from http import HTTPStatus
 from pathlib import Path
 
 from gpcalc.catalogue.entries import Entry
@@ -8,7 +9,10 @@ from gpcalc.errors import ModelError
 
 
 def from_hub(entry: Entry, repository: str) -> bytes:
-    """It shares fairchem's cache, so gigabytes that its users have already fetched are not fetched again."""
+    """Return the entry's checkpoint, which the hub's own client downloads, checks and caches.
+
+    The cache is fairchem's, so gigabytes that its users have already fetched are not fetched again.
+    """
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
@@ -17,13 +21,19 @@ def from_hub(entry: Entry, repository: str) -> bytes:
     try:
         return Path(hf_hub_download(repository, entry.address, cache_dir=cache)).read_bytes()
     except Exception as error:  # the hub's client raises many kinds, which differ between its releases
-        causes = (error, error.__cause__)
-        if any(getattr(getattr(cause, "response", None), "status_code", None) in (401, 403) for cause in causes):
+        if _is_refusal(error) or _is_refusal(error.__cause__):
             raise ModelError(
                 f"Hugging Face refused {entry.name}, whose repository is gated. Ask for access at "
                 f"https://huggingface.co/{repository}, then run `hf auth login` or set HF_TOKEN."
             ) from error
+        cause, _, _ = str(error).strip().partition("\n")
         raise ModelError(
-            f"cannot fetch {entry.name} ({str(error).strip().splitlines()[0]}). Where there is a network, download "
+            f"cannot fetch {entry.name} ({cause}). Where there is a network, download "
             f"{entry.address} from https://huggingface.co/{repository} into a folder that GPCALC_MODELS names."
         ) from error
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    """Say whether the error carries a response in which the server denies access."""
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)

@@ -42,7 +42,8 @@ class Index(http.server.BaseHTTPRequestHandler):
         if self.path.endswith(".whl"):
             server.downloads += 1
             body = build_wheel(b"other" if server.mode == "tampered" else WEIGHTS)
-            body = body[:500] if server.mode == "truncated" else body
+            if server.mode == "truncated" or (server.mode == "truncated once" and server.downloads == 1):
+                body = body[:500]
         self.send_response(200)
         self.send_header("Content-Type", "text/html")
         self.end_headers()
@@ -55,7 +56,8 @@ class Index(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def index(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
-        server.mode, server.downloads = "good", 0
+        server.mode = "good"
+        server.downloads = 0
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         for name in [name for name in os.environ if name.startswith(("PIP_", "GPCALC_MODELS"))]:
             monkeypatch.delenv(name)
@@ -90,11 +92,17 @@ def test_fetched_once_with_a_bar_and_repaired_when_damaged(index, tmp_path, caps
 )
 def test_with_no_route_the_error_says_which_file_goes_where(index, tmp_path, monkeypatch, mode, cause):
     index.mode = mode
+    monkeypatch.setattr(download, "ATTEMPTS", 1)  # each one starts pip
     if mode == "stalls":
         monkeypatch.setattr(download, "STALL_LIMIT", 2)
     with pytest.raises(ModelError, match=f"{cause}.*unzip toyweights/net.pth.*cache/models/net.pth.*GPCALC_MODELS"):
         fetch.fetch(ENTRY)
     assert not (tmp_path / "cache" / "models").exists()
+
+
+def test_a_passing_failure_is_retried(index):
+    index.mode = "truncated once"
+    assert fetch.fetch(ENTRY) == WEIGHTS and index.downloads == 2
 
 
 def test_a_cache_that_cannot_be_written(index, tmp_path):
@@ -103,7 +111,8 @@ def test_a_cache_that_cannot_be_written(index, tmp_path):
 
 
 def test_the_users_folder_and_the_makers_package_need_no_network(index, tmp_path, monkeypatch):
-    index.mode, package = "missing", tmp_path / "toyweights"
+    index.mode = "missing"
+    package = tmp_path / "toyweights"
     package.mkdir()
     (package / "__init__.py").write_text("raise RuntimeError('must not be imported')")
     (package / "net.pth").write_bytes(WEIGHTS)
