@@ -16,8 +16,8 @@ from gpcalc.domain.structure import Structure
 from gpcalc.errors import InputError
 from gpcalc.pool.engine import Engine
 from gpcalc.pool.evaluation import Evaluation
-from gpcalc.pool.hessian import hessian, hessian_products
 from gpcalc.pool.html import facts_table
+from gpcalc.pool.jobs import hessian, step
 from gpcalc.pool.launchers.attached import attach
 from gpcalc.pool.report import Report
 from gpcalc.protocol.settings import Settings, did_you_mean
@@ -129,12 +129,12 @@ class GPCalculator(Calculator):
         With `indices`, only those atoms' rows and columns are computed.
         """
         with self._engine.lock:
-            return hessian(self._engine, _structure(self._given(atoms)), indices)
+            return hessian.matrix(self._engine, _structure(self._given(atoms)), indices)
 
     def get_hessian_product(self, atoms: Atoms, vectors: ArrayLike) -> np.ndarray:
         """The Hessian times [atoms, 3] or [3 atoms] `vectors`, or a stack of them. The result has their shape."""
         with self._engine.lock:
-            return hessian_products(self._engine, _structure(self._given(atoms)), vectors)
+            return hessian.products(self._engine, _structure(self._given(atoms)), vectors)
 
     def _given(self, atoms: Atoms | None) -> Atoms:
         atoms = self.atoms if atoms is None else atoms
@@ -203,14 +203,14 @@ class GPCalculator(Calculator):
                 self._evaluate(atoms)
             for name in wanted.intersection(_ON_REQUEST):
                 assert self._evaluation is not None
-                self.results[name] = self._evaluation.per_atom(name)
+                self.results[name] = getattr(self._evaluation, name)()
 
     def _evaluate(self, atoms: Atoms) -> None:
         self.reset()  # whatever fails below, old results are not left beside new positions
         snapshot = copy.copy(atoms)
         snapshot.info = {}  # it may hold anything, and ASE would copy it deeply
         snapshot = snapshot.copy()
-        evaluation = self._engine.evaluate(replace(_structure(snapshot), info=dict(atoms.info)))
+        evaluation = step.run(self._engine, replace(_structure(snapshot), info=dict(atoms.info)))
         snapshot.info = copy.deepcopy(self._declared_info(atoms))
         self._evaluation, self.atoms, self.results = evaluation, snapshot, evaluation.standard_results()
 

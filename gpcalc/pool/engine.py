@@ -1,26 +1,20 @@
-"""Turns structures into results, whatever happens to the ranks. Calculators made by `share` have one engine."""
+"""Runs jobs on a pool, whatever happens to its ranks."""
 
-import itertools
 import os
 import threading
-import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import TypeVar
 
-import numpy as np
-from ase.data import chemical_symbols
-
 from gpcalc.catalogue.source import ModelSource
-from gpcalc.domain.structure import Structure, check_geometry, list_briefly
-from gpcalc.errors import GPCalcError, InputError, ModelError, WorkerError, warn
+from gpcalc.errors import GPCalcError, WorkerError, warn
 from gpcalc.pool.client import Client
-from gpcalc.pool.evaluation import Evaluation
+from gpcalc.pool.close_pairs import ClosePairWarner
+from gpcalc.pool.jobs import start
 from gpcalc.pool.launchers.choice import launcher_for
 from gpcalc.pool.planner import Planner
 from gpcalc.pool.report import Report
-from gpcalc.pool.supervisor import RankFailure
+from gpcalc.pool.round import RankFailure
 from gpcalc.protocol.messages import Ready
 from gpcalc.protocol.settings import Settings
 
@@ -29,108 +23,91 @@ Result = TypeVar("Result")
 _engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
 
 
-def _check_elements(numbers: np.ndarray, known: Collection[int], model: str) -> None:
-    unknown = ~np.isin(numbers, list(known))
-    if unknown.any():
-        names = [chemical_symbols[z] if 0 <= z < len(chemical_symbols) else z for z in np.unique(numbers[unknown])]
-        atoms = list_briefly(np.flatnonzero(unknown))
-        raise InputError(f"{model} does not know the element {list_briefly(names)} (atom {atoms})")
-
-
 class Engine:
+    """Holds everything that outlives a pool, starts a pool when a job needs one, and replaces one that fails.
+
+    The calculators that `share` makes all have the same engine.
+
+    Attributes:
+        source: The model's bytes, as they were first read.
+        settings: The calculator's other arguments.
+        report: What the ranks have done so far.
+        planner: Decides which rank owns which atoms.
+        close_pairs: Remembers whether the user has been warned of atoms that are too close.
+        ready: What the ranks said about the model, or None if no pool has started yet.
+        lock: Makes threads take turns. A job holds it from its first request to its last.
+    """
+
     def __init__(self, source: ModelSource, settings: Settings) -> None:
-        self.source, self.settings = source, settings
-        self._launcher, self.report = launcher_for(settings, len(source.content)), Report(source.name)
-        self.report.take_shape(self._launcher.shape)
-        self.lock = threading.RLock()
-        self.ready: Ready | None = None  # what the ranks said about the model
+        self.source = source
+        self.settings = settings
+        self._launcher = launcher_for(settings, len(source.content))
         self._client: Client | None = None
-        self._planner = Planner(settings)
-        self._warned_of_close_pair = False
+        self.report = Report(source.name)
+        self.report.take_shape(self._launcher.shape)
+        self.planner = Planner(settings)
+        self.close_pairs = ClosePairWarner()
+        self.ready: Ready | None = None
+        self.lock = threading.RLock()
         _engines.add(self)
 
     def __reduce__(self) -> tuple:
         """A copy starts its own pool when it is first used."""
         return Engine, (self.source, self.settings), {"ready": self.ready}
 
-    def start(self) -> Ready:
-        return self._persist(lambda client: client.ready)
+    def run(self, attempt: Callable[[Client], Result]) -> Result:
+        """Call `attempt` with the client of a live pool, and return its result.
 
-    def close(self) -> None:
-        with self.lock:
-            if self._client:
-                self._client.pool.close()
-            self._client = None
-            self._launcher.close()
+        If a rank fails in a way that may not repeat, the pool is replaced, `attempt` is called again, and the user
+        gets one warning.
 
-    def evaluate(self, structure: Structure) -> Evaluation:
-        check_geometry(structure)
-        with self.lock:
-            evaluation = self._persist(lambda client: self._step(client, structure))
-            evaluation.check(self.source.name)
-            self.report.steps += 1
-            self._warned_of_close_pair &= self._planner.same_atoms(structure)
-            self._planner.observe(evaluation)
-            self._warn_of_close_pair(evaluation)
-            return evaluation
-
-    def hessian_products(
-        self, structure: Structure, batches: Iterable[np.ndarray], result_bytes: int
-    ) -> Iterator[np.ndarray]:
-        """The Hessian times each batch of [atoms, directions, 3]. The caller holds the lock."""
-        evaluation = self.evaluate(structure)  # it checks the structure, and gives the sizes that the budget needs
-        self._persist(lambda client: client.budget.check_hessian(*evaluation.sizes(), result_bytes))
-        for batch in batches:
-            products = self._persist(partial(Client.curve, layout=evaluation.layout, structure=structure, batch=batch))
-            if not np.isfinite(products).all():
-                raise ModelError(f"{self.source.name} gave second derivatives that are not finite")
-            yield products
-
-    def _step(self, client: Client, structure: Structure) -> Evaluation:
-        """The planner learns only from steps that succeed, so a second attempt gets the same layout."""
-        started = time.perf_counter()
-        layout = self._planner.reusable_layout(structure, client.ready.cutoff)
-        if layout is None:
-            _check_elements(structure.numbers, client.ready.elements, self.source.name)
-            client.budget.check(len(structure.numbers))
-            layout = self._planner.new_layout(structure, client.ready.cutoff, len(client.pool.ranks))
-        evaluation = client.step(layout, structure)
-        self.report.step_seconds = time.perf_counter() - started
-        return evaluation
-
-    def most_atoms(self) -> int:
-        """How many would fit in memory at the last step's density."""
-        atoms, ghosts, edges = (
-            sum(getattr(r, name) for r in self.report.ranks) for name in ("owned", "ghosts", "edges")
-        )
-        budget = self._persist(lambda client: client.budget)
-        with_no_halo = budget.most_atoms(edges / atoms, 0)
-        surface = (atoms / max(with_no_halo, 1)) ** (1 / 3)  # ghosts per atom fall as domains grow
-        return budget.most_atoms(edges / atoms, ghosts / atoms * surface)
-
-    def _persist(self, action: Callable[[Client], Result]) -> Result:
-        """Run `action` on a live pool, replacing the pool if a rank fails in a way that may not repeat."""
+        Raises:
+            WorkerError: If a failure repeats too often, is sure to repeat, or the pool cannot be replaced.
+        """
         with self.lock:
             failures: list[RankFailure] = []
-            for attempt in itertools.count(1):
+            while True:
                 try:
-                    result = action(self._live_client(failures))
+                    result = attempt(self._live_client(failures))
                     break
                 except RankFailure as failure:
                     failures.append(failure)
-                    if attempt >= failure.attempts:
-                        repeated = f"The pool failed {attempt} times in a row. Last, " if attempt > 1 else ""
-                        raise WorkerError(f"{repeated}{failure}") from None
+                    if len(failures) >= failure.attempts:
+                        raise _giving_up(failures) from None
                     self.report.restarts += 1
             if failures:
                 causes = " Then ".join(failure.summary for failure in failures)
                 warn(f"{causes} The pool was replaced and the step computed again; nothing was lost.")
             return result
 
+    def start(self) -> Ready:
+        """Start a pool unless one is running, and return what its ranks said about the model."""
+        return self.run(lambda client: client.ready)
+
+    def close(self) -> None:
+        """Stop the pool. The next job starts a new one."""
+        with self.lock:
+            if self._client is not None:
+                self._client.pool.close()
+            self._client = None
+            self._launcher.close()
+
+    def most_atoms(self) -> int:
+        """Estimate how many atoms would fit in memory, at the density of the last step."""
+        atoms = sum(rank.owned for rank in self.report.ranks)
+        ghosts_per_atom = sum(rank.ghosts for rank in self.report.ranks) / atoms
+        edges_per_atom = sum(rank.edges for rank in self.report.ranks) / atoms
+        budget = self.run(lambda client: client.budget)
+        without_ghosts = budget.most_atoms(edges_per_atom, ghosts_per_atom=0)
+        # Ghosts lie on a domain's surface, so their share falls with the cube root of the domain's size.
+        shrinkage = (atoms / max(without_ghosts, 1)) ** (1 / 3)
+        return budget.most_atoms(edges_per_atom, ghosts_per_atom * shrinkage)
+
     def _live_client(self, failures: list[RankFailure]) -> Client:
+        """Return the running pool's client, or start a pool. `failures` are those of this job's earlier attempts."""
         if self._client is None or not self._client.pool.usable:
             try:
-                self._client = Client(self.source, self.settings, self._launcher, self.report)
+                self._client = start.run(self.source, self.settings, self._launcher, self.report)
             except GPCalcError as error:
                 if not failures:
                     raise
@@ -138,19 +115,15 @@ class Engine:
             self.ready = self._client.ready
         return self._client
 
-    def _warn_of_close_pair(self, evaluation: Evaluation) -> None:
-        if not self._warned_of_close_pair and (pair := evaluation.close_pair()):
-            self._warned_of_close_pair = True
-            numbers = evaluation.layout.reference.numbers
-            first, second = (f"{index} ({chemical_symbols[numbers[index]]})" for index in pair[1:])
-            warn(
-                f"atoms {first} and {second} are only {pair[0]:.2f} Å apart. Machine-learned potentials have "
-                "unphysical holes at such distances: check the structure, its units and the time step."
-            )
+
+def _giving_up(failures: list[RankFailure]) -> WorkerError:
+    if len(failures) == 1:
+        return WorkerError(str(failures[0]))
+    return WorkerError(f"The pool failed {len(failures)} times in a row. Last, {failures[-1]}")
 
 
 def _renew_locks() -> None:
-    """In a fork, a lock may be held by a thread that no longer exists."""
+    """Give every engine a new lock. In a fork, the old one may be held by a thread that no longer exists."""
     for engine in _engines:
         engine.lock = threading.RLock()
 

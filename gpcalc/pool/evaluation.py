@@ -9,52 +9,80 @@ import numpy as np
 from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import check_apart, list_briefly
 from gpcalc.errors import ModelError
-from gpcalc.protocol.messages import Stepped
+from gpcalc.pool.budget import Sizes
+from gpcalc.protocol.messages import ClosePair, Stepped
 
-# An atom's dense layers cost about as much as this many edges.
+# Work is counted in edges. An atom's dense layers cost about as much as this many.
 _EDGES_PER_ATOM = 16
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The ranks' replies to one step. Their per-atom arrays are joined only when somebody asks for them."""
+
     layout: Layout
-    parts: list[Stepped]
-    volume: float
+    parts: list[Stepped]  # one for each rank
+    volume: float  # Å³; zero if the cell does not span three dimensions
 
     def standard_results(self) -> dict[str, Any]:
+        """Return what every calculation stores: the energy, the forces, and the stress if there is a volume."""
         energy = math.fsum(part.energy for part in self.parts)
-        results = {"energy": energy, "free_energy": energy, "forces": self._gather("forces")}
+        results = {"energy": energy, "free_energy": energy, "forces": self.forces()}
         if self.volume:
             results["stress"] = sum(part.virial for part in self.parts) / self.volume
         return results
 
-    def per_atom(self, name: str) -> np.ndarray:
-        return self._gather("energies") if name == "energies" else self._gather("virials").astype(float) / self.volume
+    def forces(self) -> np.ndarray:
+        """Return [atoms, 3], in eV/Å."""
+        return self.layout.to_caller_order([part.forces for part in self.parts])
 
-    def _gather(self, name: str) -> np.ndarray:
-        return self.layout.to_caller_order([getattr(part, name) for part in self.parts])
+    def energies(self) -> np.ndarray:
+        """Return [atoms], in eV."""
+        return self.layout.to_caller_order([part.energies for part in self.parts])
 
-    def check(self, model: str) -> None:
-        if pair := self.close_pair():
-            check_apart(*pair)
+    def stresses(self) -> np.ndarray:
+        """Return [atoms, 6], in eV/Å³."""
+        virials = self.layout.to_caller_order([part.virials for part in self.parts])
+        return virials.astype(float) / self.volume
+
+    def check(self, model_name: str) -> None:
+        """Refuse results that mean nothing.
+
+        Raises:
+            InputError: If two atoms are at the same point.
+            ModelError: If an energy or a force is not finite.
+        """
+        pair = self.close_pair()
+        if pair is not None:
+            check_apart(pair.distance, pair.first, pair.second)
         # A gradient that is not finite reaches the virial, so the totals show everything.
-        if not all(np.isfinite([part.energy, *part.virial]).all() for part in self.parts):
-            bad = ~(np.isfinite(self._gather("energies")) & np.isfinite(self._gather("forces")).all(axis=1))
-            atoms = list_briefly(np.flatnonzero(bad))
-            raise ModelError(f"{model} gave an energy or force that is not finite, at atom {atoms}")
+        if all(math.isfinite(part.energy) and np.isfinite(part.virial).all() for part in self.parts):
+            return
+        is_finite = np.isfinite(self.energies()) & np.isfinite(self.forces()).all(axis=1)
+        atoms = list_briefly(np.flatnonzero(~is_finite))
+        raise ModelError(f"{model_name} gave an energy or force that is not finite, at atom {atoms}")
 
-    def sizes(self) -> tuple[int, int, int]:
-        """Atoms, ghosts and edges on all ranks."""
-        edges = sum(int(part.edge_counts.sum()) for part in self.parts)
-        return len(self.layout.reference.numbers), sum(part.ghosts for part in self.parts), edges
+    def close_pair(self) -> ClosePair | None:
+        """Return the closest of the implausible pairs that the ranks found, if they found any."""
+        pairs = [part.close_pair for part in self.parts if part.close_pair is not None]
+        return min(pairs, default=None)
 
-    def costs(self) -> np.ndarray:
-        """Each atom's share of the work."""
-        return self._gather("edge_counts") + float(_EDGES_PER_ATOM)
+    def sizes(self) -> Sizes:
+        """Count the atoms, ghosts and edges of all ranks."""
+        return Sizes(
+            atoms=len(self.layout.reference.numbers),
+            ghosts=sum(part.ghosts for part in self.parts),
+            edges=sum(int(part.edge_counts.sum()) for part in self.parts),
+        )
+
+    def work_per_atom(self) -> np.ndarray:
+        """Return [atoms]: the work that each atom caused, counted in edges."""
+        edge_counts = self.layout.to_caller_order([part.edge_counts for part in self.parts])
+        return edge_counts + float(_EDGES_PER_ATOM)
 
     def imbalance(self) -> float:
+        """Return the busiest rank's work over the mean work."""
         loads = [int(part.edge_counts.sum()) + _EDGES_PER_ATOM * len(part.energies) for part in self.parts]
-        return max(loads) * len(loads) / sum(loads) if any(loads) else 1.0
-
-    def close_pair(self) -> tuple[float, int, int] | None:
-        return min((part.close_pair for part in self.parts if part.close_pair), default=None)
+        if not any(loads):
+            return 1.0
+        return max(loads) * len(loads) / sum(loads)

@@ -1,6 +1,12 @@
-"""Messages over a socket, blocking or not. Arrays travel beside the pickle, without a copy.
+"""Messages over a socket, blocking or not.
 
-It unpickles what it reads, so use it only on a socket pair, or on a connection whose other end has proved itself.
+A message is a pickle. Its arrays travel beside the pickle, so they are not copied into it and out of it again. On the
+wire, with every number a little-endian int64:
+
+    | count of parts | size of each part | part 0: the pickle | parts 1, 2, ...: the arrays' bytes |
+
+A channel unpickles what it reads, so use it only on a socket pair, or on a connection whose other end has proved that
+it knows the secret.
 """
 
 import contextlib
@@ -15,37 +21,44 @@ from typing import Any
 
 import numpy as np
 
-_BUFFER = 1 << 22  # bytes
+_SEND_BUFFER = 4 * 2**20  # bytes
+_NUMBER = np.dtype("<i8")  # of the count and the sizes
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Channel:
-    _unfilled: memoryview
+    """One end of a connection that carries messages. On a non-blocking socket, no method but `receive_within` waits."""
+
+    _parser: Generator[np.ndarray, None, Any]  # of the message that is arriving
+    _unfilled: memoryview  # what is still missing of the buffer that the parser has asked for
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         if connection.family == socket.AF_UNIX:  # TCP tunes its own buffers
             with contextlib.suppress(OSError):  # a large message then wakes the other end less often
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
-        self.bytes_moved = 0
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+        self.bytes_moved = 0  # in both directions
         self._outgoing: deque[memoryview] = deque()
         self._expect_message()
 
     @property
     def has_unsent(self) -> bool:
+        """Whether some bytes wait for `flush`."""
         return bool(self._outgoing)
 
     def send(self, message: object) -> None:
-        """On a non-blocking socket, call `flush` for as long as `has_unsent`."""
-        arrays: list[pickle.PickleBuffer] = []
-        head = pickle.dumps(message, protocol=5, buffer_callback=arrays.append)
-        parts = [array.raw() for array in arrays]
-        sizes = [len(head), *map(len, parts)]
-        self._outgoing.append(memoryview(struct.pack(f"<{len(sizes) + 1}q", len(sizes), *sizes) + head))
-        self._outgoing.extend(filter(len, parts))
+        """Send a message. On a non-blocking socket, go on calling `flush` for as long as `has_unsent`."""
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+        arrays = [buffer.raw() for buffer in buffers]
+        sizes = [len(pickled), *map(len, arrays)]
+        header = struct.pack(f"<{1 + len(sizes)}q", len(sizes), *sizes)
+        self._outgoing.append(memoryview(header + pickled))
+        self._outgoing.extend(array for array in arrays if len(array) > 0)
         self.flush()
 
     def flush(self) -> None:
+        """Send as many of the waiting bytes as the socket takes."""
         while self._outgoing:
             try:
                 sent = self.socket.send(self._outgoing[0], _NO_SIGPIPE)
@@ -57,7 +70,11 @@ class Channel:
                 self._outgoing.popleft()
 
     def receive(self) -> Any:
-        """The next message, or None if a non-blocking socket has not delivered all of it yet."""
+        """Return the next message, or None if a non-blocking socket has not delivered all of it yet.
+
+        Raises:
+            ConnectionResetError: If the other end has closed.
+        """
         while True:
             while self._unfilled:
                 try:
@@ -75,11 +92,16 @@ class Channel:
                 return parsed.value
 
     def receive_within(self, seconds: float) -> Any:
-        """The next message, or None if it does not come in time. A blocking socket waits for one that has begun."""
-        poller, deadline = select.poll(), time.monotonic() + seconds
+        """Return the next message, or None if it does not come in time.
+
+        A blocking socket waits for the rest of a message that has begun, however long that takes.
+        """
+        deadline = time.monotonic() + seconds
+        poller = select.poll()
         poller.register(self.socket, select.POLLIN)
-        while poller.poll(1000 * max(deadline - time.monotonic(), 0)):
-            if (message := self.receive()) is not None:
+        while poller.poll(1000 * max(deadline - time.monotonic(), 0)):  # in milliseconds
+            message = self.receive()
+            if message is not None:
                 return message
         return None
 
@@ -89,9 +111,15 @@ class Channel:
 
 
 def _parse() -> Generator[np.ndarray, None, Any]:
-    """Yields each buffer that must be filled next."""
-    yield (count := np.empty(8, np.uint8))
-    yield (sizes := np.empty(8 * count.view("<i8")[0], np.uint8))
-    parts = [np.empty(size, np.uint8) for size in sizes.view("<i8")]
+    """Read one message: yield each buffer that the caller must fill before it goes on, and return the message.
+
+    As a generator, it keeps its place while a non-blocking socket delivers the message in pieces.
+    """
+    count = np.empty(_NUMBER.itemsize, np.uint8)
+    yield count
+    sizes = np.empty(_NUMBER.itemsize * count.view(_NUMBER)[0], np.uint8)
+    yield sizes
+    parts = [np.empty(size, np.uint8) for size in sizes.view(_NUMBER)]
     yield from parts
-    return pickle.loads(parts[0].data, buffers=[part.data for part in parts[1:]])
+    pickled, *arrays = parts
+    return pickle.loads(pickled.data, buffers=[array.data for array in arrays])

@@ -1,8 +1,21 @@
-"""Everything that passes between the driver and a rank. Each request has one reply."""
+"""Everything that passes between the driver and a rank.
+
+The driver sends one request to every rank, and each rank answers with one `Reply`. The type of the request names the
+job, and decides what the reply's body is:
+
+    job       request           body of the reply
+    start     Start             Ready
+    rebuild   Rebuild           Rebuilt
+    step      Step              Stepped
+    hessian   HessianProducts   an array
+
+The body is `Refused` instead if the input cannot be used. If the job fails, `Raised` comes in place of the `Reply`.
+While a rank works, it also sends `Heartbeat`s, and while the pool starts, `Publish` and `LookUp`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,107 +26,150 @@ from gpcalc.protocol.settings import Settings
 from gpcalc.runtime.mailboxes import Mailbox
 
 
+class BytesPer(NamedTuple):
+    """The memory that a rank needs for each owned atom, for each ghost and for each edge."""
+
+    owned: int
+    ghost: int
+    edge: int
+
+
+class Gpu(NamedTuple):
+    """The GPU on which a rank computes."""
+
+    name: str  # its UUID, which is the same for all ranks that share it
+    free_bytes: int  # what those ranks' steps may use together
+
+
+class ClosePair(NamedTuple):
+    """Two atoms that are implausibly close. Pairs compare by distance, so `min` finds the closest."""
+
+    distance: float  # Å
+    first: int  # the lower of the two indices in the caller's Atoms
+    second: int
+
+
 @dataclass
 class Start:
+    """Asks a new rank to join the others and to load the model."""
+
     rank: int
-    ranks: int
+    ranks: int  # how many the pool has
     threads: int
-    device: str
+    device: str  # as torch names it on the rank's host
     source: ModelSource
     settings: Settings
-    mailboxes: Sequence[Mailbox] = ()  # none: all-to-alls go through the process group
+    mailboxes: Sequence[Mailbox] = ()  # without them, all-to-alls go through the process group
 
 
 @dataclass
 class Ready:
-    cutoff: float
-    elements: tuple[int, ...]
-    info_keys: tuple[str, ...]
-    step_bytes: tuple[int, int, int]  # for each owned atom, ghost and edge
-    hessian_bytes: tuple[int, int, int]
-    gpu: tuple[str, int] | None  # its UUID, and the bytes that steps may use
+    """What a rank has learned by loading the model. The driver, which has no torch, cannot find it out itself."""
+
+    cutoff: float  # Å
+    elements: tuple[int, ...]  # the atomic numbers that can be computed
+    info_keys: tuple[str, ...]  # the entries of atoms.info that the results depend on
+    step_bytes: BytesPer
+    hessian_bytes: BytesPer
+    gpu: Gpu | None
 
 
 @dataclass
 class Rebuild:
-    ids: np.ndarray
-    numbers: np.ndarray
-    positions: np.ndarray
+    """Gives a rank the atoms that it owns from here on, and asks it to find their neighbours and its halo."""
+
+    ids: np.ndarray  # [owned], indices in the caller's Atoms
+    numbers: np.ndarray  # [owned], atomic numbers
+    positions: np.ndarray  # [owned, 3], Å
     lattice: Lattice
-    origin: np.ndarray
-    composition: dict[int, int]  # of the whole structure
+    origin: np.ndarray  # [3], fractional: where the periodic directions are cut open
+    composition: dict[int, int]  # the count of each atomic number in the whole structure
 
 
 @dataclass
 class Rebuilt:
+    """The sizes that a rebuild has found, from which the driver estimates a step's memory."""
+
     ghosts: int
-    skin_edges: int
+    skin_edges: int  # the edges within cutoff + skin
 
 
 @dataclass
 class Step:
-    positions: np.ndarray  # of the owned atoms, in the order of the last Rebuild
-    cell: np.ndarray
-    info: dict[str, Any]
+    """Asks for the energies, forces and virials of the owned atoms."""
 
-
-@dataclass
-class Curve(Step):
-    """Asks for the Hessian's products with some directions. The reply has their shape."""
-
-    directions: np.ndarray  # [owned, directions, 3]
+    positions: np.ndarray  # [owned, 3], Å, in the order of the last Rebuild
+    cell: np.ndarray  # [3, 3], Å
+    info: dict[str, Any]  # the entries of atoms.info that Ready named
 
 
 @dataclass
 class Stepped:
-    """Per-atom arrays are in the order of the last Rebuild."""
+    """One rank's share of a step's results. Per-atom arrays are in the order of the last Rebuild."""
 
-    energies: np.ndarray
-    forces: np.ndarray
-    virials: np.ndarray  # [owned, 6], eV, in the model's dtype: they are most of the message
-    edge_counts: np.ndarray
-    energy: float
-    virial: np.ndarray
-    close_pair: tuple[float, int, int] | None  # distance and atoms, if implausibly close
+    energies: np.ndarray  # [owned], eV
+    forces: np.ndarray  # [owned, 3], eV/Å
+    virials: np.ndarray  # [owned, 6], eV; in the model's dtype, because they are most of the message
+    edge_counts: np.ndarray  # [owned], the edges that each atom receives
+    energy: float  # the sum of `energies`
+    virial: np.ndarray  # [6], the sum of `virials`, taken in float64
+    close_pair: ClosePair | None
     ghosts: int
 
 
 @dataclass
+class HessianProducts:
+    """Asks for the products of the Hessian with some directions. The reply is an array of the directions' shape."""
+
+    positions: np.ndarray  # the first three are as in Step
+    cell: np.ndarray
+    info: dict[str, Any]
+    directions: np.ndarray  # [owned, directions, 3]
+
+
+@dataclass
 class Refused:
-    """Every rank gave up at the same point, and is ready for the next request."""
+    """Every rank gave up at the same point of the job, and is ready for the next request."""
 
     error: GPCalcError | None  # None on ranks that found nothing wrong themselves
 
 
 @dataclass
 class Reply:
+    """A job's answer, and what the job cost this rank."""
+
     body: Any
-    collectives: int
-    signature: int
-    seconds: dict[str, float]
-    bytes_sent: int
-    peak_memory: int
+    collectives: int  # how many this request ran
+    signature: int  # a digest of all collectives so far, which is equal on ranks that are in step
+    seconds: dict[str, float]  # by phase
+    bytes_sent: int  # to other ranks
+    peak_memory: int  # bytes, since the rank started
     warnings: list[str]
 
 
 @dataclass
 class Raised:
-    """In place of a reply."""
+    """Sent in place of a reply, when a job has raised an exception."""
 
     traceback: str
-    in_collective: bool
+    in_collective: bool  # if so, the cause is nearly always on another rank
 
 
 @dataclass
 class Heartbeat:
-    ticks: int
-    collectives: int
-    waiting: bool
+    """A busy rank's sign of life."""
+
+    ticks: int  # the pieces of work that it has finished so far
+    collectives: int  # how many it has begun in this request
+    waiting: bool  # whether it is blocked on other ranks
 
 
 @dataclass
 class Publish:
-    """The driver is the store through which ranks find each other, so a pool needs no port or file for it."""
+    """Stores a value in the driver, or is the driver's answer to a `LookUp`.
+
+    Ranks find each other's addresses in this way, so a pool needs no port or file for that.
+    """
 
     key: str
     value: bytes
@@ -121,4 +177,6 @@ class Publish:
 
 @dataclass
 class LookUp:
+    """Asks the driver for a value. The answer comes once some rank has published it."""
+
     key: str

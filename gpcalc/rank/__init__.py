@@ -1,1 +1,22 @@
-"""A worker process: build the local graph, run the model, derive forces."""
+"""A rank: one worker process of a pool. It owns some of the atoms, and computes their energies and forces.
+
+A request from the driver passes through these, from the outside in:
+
+    main.py          the process and its loop: receive a request, run its job, send the reply
+    driver_line.py   DriverLine: the channel to the driver, and the heartbeats that go down it
+    jobs/            one file for each kind of request, and the table that finds it
+    state.py         RankState: what the rank keeps from one job to the next
+    evaluator.py     Evaluator: adds up a list of terms over one graph
+    terms.py         Term, a part of the energy: ModelTerm for a model, and D3Term for dispersion
+
+The evaluator and the terms know nothing of messages or of the driver. These files help the jobs:
+
+    rendezvous.py    DriverStore: the ranks find each other through the driver
+    device.py        opens the rank's CPU or GPU
+    loading.py       turns a model's bytes into a ModelTerm
+    memory.py        estimates the memory of a step
+    contacts.py      finds atoms that are too close together
+    refusal.py       Refusal: the exception by which all ranks give up a job together
+
+convert.py is a program of its own, which `gpcalc models` runs to convert a checkpoint.
+"""

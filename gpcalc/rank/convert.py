@@ -8,8 +8,9 @@ from gpcalc.models.load import convert_model
 
 
 def main() -> None:
-    """The parent's pickled `ModelSource` comes on standard input, and the converted file goes to standard output."""
+    """Read the parent's pickled `ModelSource` from standard input, and write the converted file to standard output."""
     try:
-        sys.stdout.buffer.write(convert_model(pickle.load(sys.stdin.buffer)))
+        source = pickle.load(sys.stdin.buffer)
+        sys.stdout.buffer.write(convert_model(source))
     except GPCalcError as error:
         sys.exit(str(error))

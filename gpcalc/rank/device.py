@@ -4,13 +4,19 @@ import torch
 
 from gpcalc.errors import InputError
 
-_RESERVED = 2 * 2**30  # bytes on a GPU for tiles, libraries and the allocator's slack
+_RESERVED = 2 * 2**30  # bytes on a GPU for one rank's tiles, its libraries and the allocator's slack
 
 
 def open_device(name: str, tf32: bool) -> torch.device:
+    """Make "cpu", "cuda" or "cuda:N" this process's device, and return it.
+
+    Raises:
+        InputError: If this host has no such GPU.
+    """
     if name == "cpu":
         return torch.device(name)
-    index, count = torch.device(name).index or 0, torch.cuda.device_count()
+    index = torch.device(name).index or 0
+    count = torch.cuda.device_count()
     if index >= count or not torch.cuda.is_available():
         raise InputError(
             f"device={name!r} is absent on a rank's host: torch {torch.__version__} sees {count} GPUs there"
@@ -22,14 +28,20 @@ def open_device(name: str, tf32: bool) -> torch.device:
 
 
 def gpu_name(device: torch.device) -> str:
-    """The same for ranks that share a GPU, on any host. Empty for a CPU."""
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    """Return a name that is the same only for ranks that share a GPU, whatever their hosts. It is empty for a CPU."""
+    if device.type != "cuda":
+        return ""
+    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def free_memory(device: torch.device, sharers: int) -> int:
-    return max(torch.cuda.mem_get_info(device)[0] - sharers * _RESERVED, 0)
+    """Return the bytes that steps may use on a GPU that `sharers` ranks share."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return max(free - sharers * _RESERVED, 0)
 
 
-def nccl_suits(gpus: list[str]) -> bool:
-    """NCCL refuses ranks that share a GPU."""
-    return len(gpus) > 1 and all(gpus) and len(set(gpus)) == len(gpus) and torch.distributed.is_nccl_available()
+def nccl_suits(gpu_names: list[str]) -> bool:
+    """Say whether NCCL can join the ranks. It needs several ranks, each with a GPU to itself."""
+    all_on_gpus = all(gpu_names)
+    none_shared = len(set(gpu_names)) == len(gpu_names)
+    return len(gpu_names) > 1 and all_on_gpus and none_shared and torch.distributed.is_nccl_available()

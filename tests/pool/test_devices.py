@@ -3,10 +3,10 @@
 import pytest
 
 from gpcalc import GPCalculator, InputError
-from gpcalc.pool.budget import MemoryBudget
+from gpcalc.pool.budget import MemoryBudget, Sizes
 from gpcalc.pool.launchers import local
 from gpcalc.pool.launchers.base import Vitals
-from gpcalc.protocol.messages import Ready
+from gpcalc.protocol.messages import BytesPer, Gpu, Ready
 from gpcalc.rank import device
 
 
@@ -45,8 +45,9 @@ def test_the_fullest_gpu_sets_the_limit():
         def vitals(self, _):
             return Vitals(available_memory=2**40)
 
-    readies = [Ready(5, (1,), (), (2**20, 0, 0), (0, 0, 0), gpu) for gpu in (("a", 2**30), ("a", 2**30), ("b", 2**33))]
-    budget = MemoryBudget(readies, [Roomy()] * 3, "")
-    budget.check(1536)
+    gpus = [Gpu("a", 2**30), Gpu("a", 2**30), Gpu("b", 2**33)]
+    readies = [Ready(5, (1,), (), BytesPer(2**20, 0, 0), BytesPer(0, 0, 0), gpu) for gpu in gpus]
+    budget = MemoryBudget(readies, [Roomy()] * 3, savings=[])
+    budget.check_step(Sizes(1536, ghosts=0, edges=0))
     with pytest.raises(InputError, match=r"only 1\.50 GiB is available on the GPUs"):
-        budget.check(1537)
+        budget.check_step(Sizes(1537, ghosts=0, edges=0))

@@ -16,7 +16,7 @@ import ase.parallel
 
 from gpcalc.errors import InputError, WorkerError
 from gpcalc.pool.gpus import visible_gpus
-from gpcalc.pool.launchers.base import Holder, Launcher, Rank, Shape
+from gpcalc.pool.launchers.base import Holder, Launcher, PoolShape, RankHandle
 from gpcalc.pool.launchers.environment import MPI_VARIABLES
 from gpcalc.pool.launchers.job import Job, current_job
 from gpcalc.pool.launchers.keeper import Seat, Summons, keep
@@ -158,7 +158,7 @@ def attach(timeout: float = 300.0) -> None:
         del os.environ[name]
 
 
-def _shape(crew: _Crew, settings: Settings) -> Shape:
+def _shape(crew: _Crew, settings: Settings) -> PoolShape:
     tasks, device = crew.tasks, settings.device
     if settings.workers not in (None, len(tasks)):
         raise InputError(f"workers={settings.workers}, but the job has {len(tasks)} tasks, each with one rank")
@@ -174,11 +174,11 @@ def _shape(crew: _Crew, settings: Settings) -> Shape:
         sharers = seats.count(task.seat)
         cores.append(task.cores if crew.job.counts_cores_per_task else task.cores // sharers)
         cores[-1] = min(cores[-1], len(task.seat.cores) // sharers or cores[-1])
-    return Shape(tuple(devices), settings.threads or max(min(cores), 1))
+    return PoolShape(tuple(devices), settings.threads or max(min(cores), 1))
 
 
 class AttachLauncher(Launcher):
-    shape: Shape
+    shape: PoolShape
 
     def __init__(self, settings: Settings) -> None:
         attach()
@@ -186,7 +186,7 @@ class AttachLauncher(Launcher):
         self._crew, self._timeout, self.shape = _crew, settings.timeout, _shape(_crew, settings)
         self._last: list[RemoteRank] = []
 
-    def launch(self, ranks: list[Rank], cleanup: ExitStack, model_bytes: int) -> Sequence[Mailbox]:
+    def launch(self, ranks: list[RankHandle], cleanup: ExitStack, model_bytes: int) -> Sequence[Mailbox]:
         crew = self._crew
         if crew.inherited:
             raise InputError('a forked process cannot use launcher="attach": the tasks serve its parent')

@@ -44,7 +44,7 @@ _holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_disown_everything)
 
 
-class Rank(Holder):
+class RankHandle(Holder):
     pid: int
     host = ""  # empty for a child of the driver
 
@@ -84,7 +84,7 @@ class Rank(Holder):
         pass
 
 
-class Shape(NamedTuple):
+class PoolShape(NamedTuple):
     devices: tuple[str, ...]  # one for each rank, as torch names them on its host
     threads: int
 
@@ -92,9 +92,9 @@ class Shape(NamedTuple):
 class Launcher:
     """It serves one calculator. Every pool that it starts has the same shape, so a replacement gives the same bits."""
 
-    shape: Shape | None = None  # known at the latest once `launch` has returned
+    shape: PoolShape | None = None  # known at the latest once `launch` has returned
 
-    def launch(self, ranks: list[Rank], cleanup: ExitStack, model_bytes: int) -> Sequence[Mailbox]:
+    def launch(self, ranks: list[RankHandle], cleanup: ExitStack, model_bytes: int) -> Sequence[Mailbox]:
         """Append started ranks to `ranks`. `cleanup` runs when the pool closes, after the ranks are killed."""
         raise NotImplementedError
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from gpcalc.errors import InputError, WorkerError, warn
 from gpcalc.pool.budget import check_room_for_ranks, ranks_that_fit
 from gpcalc.pool.gpus import visible_gpus
-from gpcalc.pool.launchers.base import Launcher, Rank, Shape, Vitals
+from gpcalc.pool.launchers.base import Launcher, PoolShape, RankHandle, Vitals
 from gpcalc.pool.launchers.environment import rank_environment
 from gpcalc.pool.launchers.job import current_job
 from gpcalc.pool.launchers.process import RankProcess
@@ -18,7 +18,7 @@ from gpcalc.protocol.settings import Settings
 from gpcalc.runtime.mailboxes import Mailbox, mailboxes_suit
 
 
-class LocalRank(Rank):
+class LocalRank(RankHandle):
     def __init__(self, threads: int, cores: list[int], shared_descriptors: list[int]) -> None:
         with ExitStack() as their_ends, ExitStack() as our_ends:
             pairs = [socket.socketpair() for _ in range(2)]
@@ -43,7 +43,7 @@ class LocalRank(Rank):
         self._process.reap()
 
 
-def _shape(settings: Settings, model_bytes: int) -> Shape:
+def _shape(settings: Settings, model_bytes: int) -> PoolShape:
     names = (settings.device,) if isinstance(settings.device, str) else settings.device
     count, absence = (0, "") if set(names) == {"cpu"} else visible_gpus()
     if names in (("auto",), ("cuda",)) and count:
@@ -55,16 +55,16 @@ def _shape(settings: Settings, model_bytes: int) -> Shape:
             raise InputError(f"device={name!r} is absent: {absence or f'the last visible GPU is cuda:{count - 1}'}")
     wanted = settings.workers or (None if names == ("cpu",) else len(names))
     workers, threads = choose_workers_and_threads(wanted, settings.threads, ranks_that_fit(model_bytes))
-    return Shape(tuple(itertools.islice(itertools.cycle(names), workers)), threads)
+    return PoolShape(tuple(itertools.islice(itertools.cycle(names), workers)), threads)
 
 
 class LocalLauncher(Launcher):
-    shape: Shape
+    shape: PoolShape
 
     def __init__(self, settings: Settings, model_bytes: int) -> None:
         self.shape, self._warned = _shape(settings, model_bytes), False
 
-    def launch(self, ranks: list[Rank], cleanup: ExitStack, model_bytes: int) -> Sequence[Mailbox]:
+    def launch(self, ranks: list[RankHandle], cleanup: ExitStack, model_bytes: int) -> Sequence[Mailbox]:
         size, threads = len(self.shape.devices), self.shape.threads
         check_room_for_ranks(size, model_bytes)
         if not self._warned and (job := current_job()).size > 1:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from gpcalc.errors import InputError, WorkerError
-from gpcalc.pool.launchers.base import Launcher, Rank, Shape
+from gpcalc.pool.launchers.base import Launcher, PoolShape, RankHandle
 from gpcalc.pool.launchers.keeper import Summons, keep
 from gpcalc.pool.launchers.remote import RemoteRank, gather_ranks
 from gpcalc.pool.resources import MOST_DEFAULT_RANKS, usable_cores
@@ -43,7 +43,7 @@ def _bundle(threads: int, on_gpu: bool) -> Resources:
     return {"CPU": float(threads)} | ({"GPU": 1.0} if on_gpu else {})
 
 
-def _shape(settings: Settings, nodes: Sequence[Resources]) -> Shape:
+def _shape(settings: Settings, nodes: Sequence[Resources]) -> PoolShape:
     if settings.device not in ("auto", "cpu", "cuda"):
         raise InputError(f"Ray assigns the GPUs, so device must be 'auto', 'cpu' or 'cuda', but is {settings.device!r}")
     gpus = _room(nodes, _bundle(1, on_gpu=True))
@@ -54,7 +54,7 @@ def _shape(settings: Settings, nodes: Sequence[Resources]) -> Shape:
         threads = threads or math.ceil(widest / MOST_DEFAULT_RANKS)
         workers = max(_room(nodes, _bundle(threads, on_gpu)), 1)
     fitting = (count for count in range(widest, 0, -1) if _room(nodes, _bundle(count, on_gpu)) >= workers)
-    return Shape(("cuda" if on_gpu else "cpu",) * workers, threads or next(fitting, 1))
+    return PoolShape(("cuda" if on_gpu else "cpu",) * workers, threads or next(fitting, 1))
 
 
 def _answers(node: dict[str, Any]) -> bool:
@@ -73,7 +73,7 @@ class RayLauncher(Launcher):
         self._settings, self._pid = settings, os.getpid()
         self._last: list[tuple[RemoteRank, str]] = []  # with their nodes
 
-    def launch(self, ranks: list[Rank], cleanup: ExitStack, model_bytes: int) -> Sequence[Mailbox]:
+    def launch(self, ranks: list[RankHandle], cleanup: ExitStack, model_bytes: int) -> Sequence[Mailbox]:
         if os.getpid() != self._pid:
             raise InputError('a forked process cannot use launcher="ray": Ray does not survive a fork')
         self._connect()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from gpcalc.errors import WorkerError
-from gpcalc.pool.launchers.base import Rank, Vitals
+from gpcalc.pool.launchers.base import RankHandle, Vitals
 from gpcalc.pool.launchers.keeper import ROLES, Launch, Seat, Summons
 from gpcalc.pool.launchers.network import accept
 from gpcalc.protocol.channel import Channel
@@ -16,7 +16,7 @@ from gpcalc.protocol.channel import Channel
 _LEAST_PATIENCE = 30.0  # seconds for a keeper to call; a Ray actor first has to start
 
 
-class RemoteRank(Rank):
+class RemoteRank(RankHandle):
     def __init__(self, sockets: list[socket.socket], host: str, launch: Launch) -> None:
         super().__init__(*sockets)
         sockets[2].setblocking(False)

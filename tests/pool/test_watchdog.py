@@ -1,11 +1,11 @@
-"""The watch has its own clock, so these run on made-up time."""
+"""The watchdog has its own clock, so these run on made-up time."""
 
-from gpcalc.pool.watch import BUSY_TIMEOUTS, Watch
+from gpcalc.pool.watchdog import BUSY_TIMEOUTS, Watchdog
 from gpcalc.protocol.messages import Heartbeat
 
 
 def seconds_until(verdict, each_second):
-    watch = Watch(ranks=2, timeout=10)
+    watch = Watchdog(ranks=2, timeout=10)
     for second in range(1, 1000):
         watch.advance(1)
         each_second(watch, second)
@@ -15,7 +15,7 @@ def seconds_until(verdict, each_second):
 
 
 def test_a_laptops_sleep_is_not_a_stall():
-    watch = Watch(ranks=1, timeout=10)
+    watch = Watchdog(ranks=1, timeout=10)
     watch.advance(8 * 3600)
     assert not watch.stalled(0)
 

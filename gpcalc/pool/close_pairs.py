@@ -1,0 +1,33 @@
+"""The warning about atoms that are implausibly close."""
+
+from ase.data import chemical_symbols
+
+from gpcalc.errors import warn
+from gpcalc.pool.evaluation import Evaluation
+
+
+class ClosePairWarner:
+    """Gives the warning once, and not on every step of a run."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def allow_again(self) -> None:
+        """Forget the warning, because the calculator has gone on to other atoms."""
+        self._has_warned = False
+
+    def warn_once(self, evaluation: Evaluation) -> None:
+        """Warn of the evaluation's closest implausible pair, if it has one and no warning has been given."""
+        if self._has_warned:
+            return
+        pair = evaluation.close_pair()
+        if pair is None:
+            return
+        self._has_warned = True
+        numbers = evaluation.layout.reference.numbers
+        first = f"{pair.first} ({chemical_symbols[numbers[pair.first]]})"
+        second = f"{pair.second} ({chemical_symbols[numbers[pair.second]]})"
+        warn(
+            f"atoms {first} and {second} are only {pair.distance:.2f} Å apart. Machine-learned potentials have "
+            "unphysical holes at such distances: check the structure, its units and the time step."
+        )

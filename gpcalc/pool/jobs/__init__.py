@@ -1,0 +1,11 @@
+"""The driver's side of each kind of request. The file of the same name in `gpcalc.rank.jobs` answers it.
+
+    start.py     start a pool, and have its ranks load the model
+    rebuild.py   give each rank its atoms, unless it has them already
+    step.py      compute a structure's energy, forces and stress
+    hessian.py   compute the Hessian, or its products with vectors
+
+A job makes one request for each rank, passes them to `Client.ask`, and puts the replies together. A job that a user
+calls does this inside `Engine.run`, which replaces a failed pool and tries again. So the part inside `Engine.run` must
+be safe to repeat: it calls the rebuild job first, and keeps nothing from an attempt that failed.
+"""

@@ -1,0 +1,89 @@
+"""The step job: compute one structure's energy, forces and stress."""
+
+import time
+from collections.abc import Collection, Sequence
+from functools import partial
+
+import numpy as np
+from ase.data import chemical_symbols
+
+from gpcalc.domain.layout import Layout
+from gpcalc.domain.structure import Structure, check_geometry, list_briefly
+from gpcalc.errors import InputError
+from gpcalc.pool.budget import Sizes
+from gpcalc.pool.client import Client
+from gpcalc.pool.engine import Engine
+from gpcalc.pool.evaluation import Evaluation
+from gpcalc.pool.jobs import rebuild
+from gpcalc.pool.report import Report
+from gpcalc.protocol.messages import Reply, Step
+
+
+def run(engine: Engine, structure: Structure) -> Evaluation:
+    """Evaluate a structure on the engine's pool.
+
+    Raises:
+        InputError: If the structure cannot be used, or does not fit in memory.
+        ModelError: If the results are not finite.
+        WorkerError: If a rank raises, or the pool fails again and again.
+    """
+    check_geometry(structure)
+    with engine.lock:
+        evaluation = engine.run(partial(_attempt, engine=engine, structure=structure))
+        evaluation.check(engine.source.name)
+        engine.report.steps += 1
+        if not engine.planner.same_atoms(structure):
+            engine.close_pairs.allow_again()
+        # The planner learns only from steps that succeed, so that a second attempt gets the same layout.
+        engine.planner.observe(evaluation)
+        engine.close_pairs.warn_once(evaluation)
+        return evaluation
+
+
+def _attempt(client: Client, engine: Engine, structure: Structure) -> Evaluation:
+    """Send each rank the positions of its atoms, after a rebuild if one is due, and collect the replies."""
+    started = time.perf_counter()
+    layout = _choose_layout(client, engine, structure)
+    rebuild.run(client, layout)
+
+    info = client.declared_info(structure.info)
+    requests = [Step(structure.positions.take(ids, axis=0), structure.cell, info) for ids in layout.owned]
+    replies = client.ask(requests, timed=True)
+
+    _record_loads(engine.report, replies)
+    evaluation = Evaluation(layout, [reply.body for reply in replies], structure.volume)
+    engine.report.step_seconds = time.perf_counter() - started
+    return evaluation
+
+
+def _choose_layout(client: Client, engine: Engine, structure: Structure) -> Layout:
+    """Return the last step's layout if it still holds, and otherwise split the atoms between the ranks afresh."""
+    cutoff = client.ready.cutoff
+    layout = engine.planner.reusable_layout(structure, cutoff)
+    if layout is not None:
+        return layout
+    _check_elements(structure.numbers, client.ready.elements, engine.source.name)
+    client.budget.check_step(Sizes(len(structure.numbers), ghosts=0, edges=0))
+    return engine.planner.new_layout(structure, cutoff, ranks=len(client.pool.ranks))
+
+
+def _check_elements(numbers: np.ndarray, known: Collection[int], model_name: str) -> None:
+    is_unknown = ~np.isin(numbers, list(known))
+    if is_unknown.any():
+        names = list_briefly(_element_name(number) for number in np.unique(numbers[is_unknown]))
+        atoms = list_briefly(np.flatnonzero(is_unknown))
+        raise InputError(f"{model_name} does not know the element {names} (atom {atoms})")
+
+
+def _element_name(number: int) -> str:
+    if 0 <= number < len(chemical_symbols):
+        return chemical_symbols[number]
+    return str(number)
+
+
+def _record_loads(report: Report, replies: Sequence[Reply]) -> None:
+    for entry, reply in zip(report.ranks, replies, strict=True):
+        entry.owned = len(reply.body.energies)
+        entry.ghosts = reply.body.ghosts
+        entry.edges = int(reply.body.edge_counts.sum())
+        entry.bytes_exchanged = reply.bytes_sent

@@ -1,0 +1,153 @@
+"""The sum of a list of terms over one rank's graph. It takes arrays and returns arrays, and knows no messages."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gpcalc.backends.choice import make_geometry, make_peers
+from gpcalc.domain.lattice import Lattice
+from gpcalc.domain.subdomain import RefusedElsewhere, Subdomain, build_subdomain
+from gpcalc.errors import InputError
+from gpcalc.graph.geometry import Edges
+from gpcalc.graph.shard import Shard
+from gpcalc.graph.workspace import Workspace
+from gpcalc.rank.refusal import Refusal
+from gpcalc.rank.terms import Frame, Term
+from gpcalc.transport.link import Link
+
+
+class Totals(NamedTuple):
+    """The sum of all terms for the owned atoms, in float64. Rows are in the order in which `rebuild` got the atoms."""
+
+    energies: np.ndarray  # [owned], eV
+    forces: np.ndarray  # [owned, 3], eV/Å
+    virials: np.ndarray  # [owned, 6], eV, in Voigt order
+    virial: np.ndarray  # [6], the sum of `virials`
+    edge_counts: np.ndarray  # [owned], int32: the edges that each atom receives
+    edges: Edges  # the graph's edges, which name atoms by their rows in the subdomain
+
+
+class Evaluator:
+    """Computes one rank's share of a sum of terms.
+
+    Call `rebuild` with the atoms that this rank owns. Then call `evaluate` or `hessian_products` any number of times,
+    for as long as the atoms' motion has not used up the skin. Every rank must make the same calls in the same order.
+
+    Attributes:
+        terms: The parts of the energy. At least one of them has a cutoff above zero.
+        cutoff: The longest of the terms' cutoffs, in Å. The one graph that all terms get reaches that far.
+        elements: The atomic numbers that every term knows, in ascending order.
+        info_keys: The entries of `atoms.info` that any term reads.
+        geometry: What turns positions into edge vectors, and their gradients into forces.
+    """
+
+    def __init__(
+        self, terms: Sequence[Term], skin: float, dtype: torch.dtype, link: Link, workspace: Workspace
+    ) -> None:
+        self.terms = list(terms)
+        self.cutoff = max(term.cutoff for term in terms)
+        self.elements = _common_elements(terms)
+        self.info_keys = tuple(dict.fromkeys(key for term in terms for key in term.info_keys))
+        self.geometry = make_geometry(self.cutoff, dtype, workspace)
+        self._skin = skin
+        self._link = link
+        self._workspace = workspace
+        self._shard: Shard | None = None
+        # A subdomain sorts its atoms into a local order. These rows put a local array back in the given order.
+        self._given_order = np.empty(0, np.intp)
+
+    @property
+    def subdomain(self) -> Subdomain:
+        """The neighbour list and the halo plan of the last rebuild."""
+        assert self._shard is not None, "there has been no rebuild"
+        return self._shard.subdomain
+
+    def rebuild(
+        self,
+        ids: np.ndarray,
+        numbers: np.ndarray,
+        positions: np.ndarray,
+        lattice: Lattice,
+        origin: np.ndarray,
+        composition: dict[int, int],
+    ) -> None:
+        """Take over some atoms, and find their neighbours within cutoff + skin, on this rank and on the others.
+
+        Args:
+            ids: [owned], the atoms' indices in the whole structure.
+            numbers: [owned], their atomic numbers.
+            positions: [owned, 3], in Å.
+            lattice: The structure's cell and periodic directions.
+            origin: [3], fractional: where the periodic directions are cut open.
+            composition: The count of each atomic number in the whole structure.
+
+        Raises:
+            Refusal: If any rank finds the structure unusable, for instance far too dense.
+        """
+        self._shard = None  # the old list is freed before the new one is built
+        peers = make_peers(self._link, self._workspace)
+        try:
+            with self._workspace.meter.phase("neighbours"):
+                subdomain = build_subdomain(ids, numbers, positions, lattice, origin, self.cutoff, self._skin, peers)
+        except InputError as error:
+            raise Refusal(error) from None
+        except RefusedElsewhere:
+            raise Refusal(None) from None
+        self._shard = Shard(subdomain, composition, self.geometry, self._link, self._workspace)
+        self._given_order = np.argsort(subdomain.order)
+
+    def evaluate(self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any]) -> Totals:
+        """Return the energies, forces and virials of the owned atoms.
+
+        Args:
+            positions: [owned, 3], in Å, in the order in which `rebuild` got the atoms.
+            cell: [3, 3], in Å.
+            info: The entries of `atoms.info` that `info_keys` names.
+
+        Raises:
+            Refusal: If a model refuses the composition or the info.
+        """
+        frame, edges = self._frame(positions, cell, info)
+        total = self.terms[0].evaluate(frame)
+        for term in self.terms[1:]:
+            total = total.plus(term.evaluate(frame))
+
+        order = self._given_order
+        return Totals(
+            energies=total.energies[order],
+            forces=total.forces[order],
+            virials=total.virials[order],
+            virial=total.virials.sum(axis=0),
+            edge_counts=np.diff(frame.graph.host_starts).astype(np.int32)[order],
+            edges=edges,
+        )
+
+    def hessian_products(
+        self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any], directions: np.ndarray
+    ) -> np.ndarray:
+        """Return the owned atoms' rows of the Hessian times each direction, in eV/Å².
+
+        `directions` and the result are [owned, directions, 3], in float64. The rest is as in `evaluate`.
+        """
+        frame, _ = self._frame(positions, cell, info)
+        local_directions = directions[self.subdomain.order]
+        products = self.terms[0].hessian_products(frame, local_directions)
+        for term in self.terms[1:]:
+            products += term.hessian_products(frame, local_directions)
+        return products[self._given_order]
+
+    def _frame(self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any]) -> tuple[Frame, Edges]:
+        """Fetch the ghosts' positions, and build the graph of the edges that are within the cutoff."""
+        assert self._shard is not None, "there has been no rebuild"
+        self._workspace.arena.resize()
+        graph, edges = self._shard.graph(positions, cell, info)
+        return Frame(graph, self.cutoff, self._shard, positions), edges
+
+
+def _common_elements(terms: Sequence[Term]) -> tuple[int, ...]:
+    common = set(terms[0].elements)
+    for term in terms[1:]:
+        common.intersection_update(term.elements)
+    return tuple(sorted(common))

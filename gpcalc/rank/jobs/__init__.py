@@ -1,0 +1,34 @@
+"""What a rank does with each kind of request. The file of the same name in `gpcalc.pool.jobs` sends that request.
+
+    start.py     join the other ranks, load the model, and make the evaluator
+    rebuild.py   take over some atoms, and find their neighbours
+    step.py      compute energies, forces and virials
+    hessian.py   multiply the Hessian by some directions
+
+A job is a function `run(state, request)` that returns the body of the reply. To add one, write its file, and give it
+a row in `JOBS`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpcalc.protocol.messages import HessianProducts, Rebuild, Refused, Start, Step
+from gpcalc.rank.jobs import hessian, rebuild, start, step
+from gpcalc.rank.refusal import Refusal
+from gpcalc.rank.state import RankState
+
+JOBS: dict[type, Callable[[RankState, Any], object]] = {
+    Start: start.run,
+    Rebuild: rebuild.run,
+    Step: step.run,
+    HessianProducts: hessian.run,
+}
+
+
+def answer(state: RankState, request: object) -> object:
+    """Run the job that the request's type names, and return the body of the reply."""
+    job = JOBS[type(request)]
+    try:
+        return job(state, request)
+    except Refusal as refusal:
+        return Refused(refusal.error)

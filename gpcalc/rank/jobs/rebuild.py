@@ -1,0 +1,18 @@
+"""The rebuild job: take over the atoms that the driver assigns, and find their neighbours."""
+
+from gpcalc.protocol.messages import Rebuild, Rebuilt
+from gpcalc.rank.state import RankState
+
+
+def run(state: RankState, request: Rebuild) -> Rebuilt:
+    """Replace the evaluator's neighbour list and halo, and say how large they are."""
+    state.evaluator.rebuild(
+        ids=request.ids,
+        numbers=request.numbers,
+        positions=request.positions,
+        lattice=request.lattice,
+        origin=request.origin,
+        composition=request.composition,
+    )
+    subdomain = state.evaluator.subdomain
+    return Rebuilt(ghosts=subdomain.plan.ghosts, skin_edges=len(subdomain.edge_sites))

@@ -1,0 +1,35 @@
+"""Turn a model's bytes into a term that is ready to run on this rank's device."""
+
+import torch
+
+from gpcalc.catalogue.source import ModelSource
+from gpcalc.graph.workspace import Workspace
+from gpcalc.models.contract import move
+from gpcalc.models.load import load_model
+from gpcalc.nn.fusable import Fusable
+from gpcalc.rank.terms import ModelTerm
+
+
+def load_model_term(
+    source: ModelSource, dtype: torch.dtype, head: str | None, trust_checkpoint: bool, workspace: Workspace, rank: int
+) -> ModelTerm:
+    """Load a model onto the workspace's device, and compile its kernels if the workspace uses fused ones.
+
+    Raises:
+        GPCalcError: If the model cannot be read, breaks the contract, or has no such head.
+    """
+    model = move(load_model(source, dtype, head, trust_checkpoint), workspace.device)
+    layers = [layer for layer in model.modules() if isinstance(layer, Fusable)]
+    for layer in layers:
+        layer.sealed = not source.is_module  # no code of the user's can reach a checkpoint's weights
+    if workspace.fused:
+        _compile(layers, workspace, rank)
+    return ModelTerm(model)
+
+
+def _compile(layers: list[Fusable], workspace: Workspace, rank: int) -> None:
+    """Make each layer's fused form. Each rank starts at another layer, so they fill a cold cache for each other."""
+    for index in range(len(layers)):
+        layer = layers[(index + rank) % len(layers)]
+        layer.fused(workspace)
+        workspace.meter.ticks += 1  # the driver sees progress

@@ -1,0 +1,35 @@
+"""What a rank keeps from one job to the next."""
+
+from gpcalc.protocol.settings import Settings
+from gpcalc.rank.driver_line import DriverLine
+from gpcalc.rank.evaluator import Evaluator
+from gpcalc.rank.rendezvous import DriverStore
+from gpcalc.runtime.meter import Meter, peak_memory
+from gpcalc.transport.link import Link
+
+
+class RankState:
+    """Every job gets this. The driver can make all of it again, which is why a lost rank can be replaced.
+
+    Attributes:
+        driver: The line to the driver.
+        meter: The clock and the counters of the current request.
+        store: Where the ranks exchange their addresses. It must live as long as the process groups do.
+        link: The connection to the other ranks. Until the start job has joined them, the rank is alone.
+        settings: The calculator's arguments, which the start job sets.
+        evaluator: The terms and the current neighbour list, which the start job sets.
+    """
+
+    settings: Settings
+    evaluator: Evaluator
+
+    def __init__(self, driver: DriverLine, meter: Meter) -> None:
+        self.driver = driver
+        self.meter = meter
+        self.store = DriverStore(driver)
+        self.link = Link(None, meter)
+
+    def peak_memory(self) -> int:
+        """Return the process's largest resident size in bytes, plus the outboxes that it shares with other ranks."""
+        outboxes = self.link.post.bytes_held if self.link.post else 0
+        return peak_memory() + outboxes

@@ -1,0 +1,207 @@
+"""The terms of the energy: a model, or D3 dispersion. An `Evaluator` adds up a list of them.
+
+Per-atom arrays here are in local order, which is the order of the graph's owned atoms.
+"""
+
+import copy
+import dataclasses
+import pickle
+from collections.abc import Collection
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpcalc.errors import InputError
+from gpcalc.graph.graph import Graph
+from gpcalc.graph.shard import Shard
+from gpcalc.models.contract import known_elements, owned_energies
+from gpcalc.models.dispersion.references import ELEMENTS
+from gpcalc.models.dispersion.term import DISPERSION_BYTES, DispersionTerm
+from gpcalc.rank.refusal import Refusal
+from gpcalc.transport.chain import Chain
+
+_LARGEST_DISPLACEMENT = 1e-5  # Å, of any coordinate in a central difference
+
+
+class Frame(NamedTuple):
+    """One rank's view of the structure at one set of positions. Every term gets the same frame, and leaves it as is."""
+
+    graph: Graph
+    cutoff: float  # Å; the graph has every edge that is shorter
+    shard: Shard  # what made the graph
+    positions: np.ndarray  # [owned, 3], Å, as the shard takes them: not in local order
+
+
+class Contribution(NamedTuple):
+    """What one term gives the owned atoms, in float64."""
+
+    energies: np.ndarray  # [owned], eV
+    forces: np.ndarray  # [owned, 3], eV/Å
+    virials: np.ndarray  # [owned, 6], eV, in Voigt order
+
+    def plus(self, other: "Contribution") -> "Contribution":
+        return Contribution(self.energies + other.energies, self.forces + other.forces, self.virials + other.virials)
+
+
+class HeldBytes(NamedTuple):
+    """The memory that a term holds at its peak, for each owned atom, for each ghost and for each edge."""
+
+    owned: int
+    ghost: int
+    edge: int
+
+
+class Term(Protocol):
+    """A part of the energy. Its methods may exchange data, so every rank must call them, in the same order."""
+
+    cutoff: float  # Å: the longest edge that it needs in the graph
+    elements: Collection[int]  # the atomic numbers that it knows
+    info_keys: tuple[str, ...]  # the entries of atoms.info that it reads
+
+    def evaluate(self, frame: Frame) -> Contribution:
+        """Return the term's energies, forces and virials."""
+
+    def hessian_products(self, frame: Frame, directions: np.ndarray) -> np.ndarray:
+        """Return the term's Hessian times each direction, in eV/Å². Both arrays are [owned, directions, 3]."""
+
+    def held_bytes(self, fused: bool, bytes_per_real: int) -> HeldBytes:
+        """Estimate the term's memory, with fused or with plain kernels."""
+
+
+class ModelTerm:
+    """A torch module that follows the model contract. Autograd gives its derivatives."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.cutoff = float(model.cutoff)
+        self.elements: Collection[int] = known_elements(model)
+        self.info_keys: tuple[str, ...] = tuple(getattr(model, "info_keys", ()))
+        self._prepared_for = b""  # the pickled composition and info that the model's `prepare` last accepted
+
+    def evaluate(self, frame: Frame) -> Contribution:
+        """Run the model, and turn the gradient with respect to the edge vectors into forces and virials."""
+        graph = self._own_graph(frame)
+        self._prepare(graph)
+        energies = owned_energies(self._model, graph)
+        (grad_vectors,) = graph.chain.gradient(energies.sum(), [graph.vectors])
+        forces, virials = _forces_and_virials(frame.shard, graph, grad_vectors)
+        return Contribution(energies.detach().double().cpu().numpy(), forces, virials)
+
+    def hessian_products(self, frame: Frame, directions: np.ndarray) -> np.ndarray:
+        """Differentiate the model twice.
+
+        Moving the atoms along a direction stretches each edge by the difference of its two ends' motions. The energy's
+        slope along the direction is the sum of `grad_vectors * stretch` over all edges, and the gradient of that slope
+        is the Hessian times the direction. So one forward pass and one reverse pass serve all directions, and each
+        direction costs one more reverse pass.
+        """
+        graph = self._own_graph(frame)
+        graph.workspace = graph.workspace.with_kernels(fused=False)  # fused kernels give only first derivatives
+        self._prepare(graph)
+        energy = owned_energies(self._model, graph).sum()
+        (grad_vectors,) = graph.chain.gradient(energy, [graph.vectors], create_graph=True)
+
+        local_directions = graph.halo.extend(torch.from_numpy(directions)).to(grad_vectors.device)
+        products = np.empty_like(directions)
+        for index, direction in enumerate(local_directions.unbind(1)):
+            stretch = (direction[graph.senders] - direction[graph.receivers]).to(grad_vectors.dtype)
+            slope = (grad_vectors * stretch).sum()
+            (grad_vectors_change,) = graph.chain.gradient(slope, [graph.vectors], retain_graph=True)
+            force_change, _ = _forces_and_virials(frame.shard, graph, grad_vectors_change)
+            products[:, index] = -force_change
+        return products
+
+    def held_bytes(self, fused: bool, bytes_per_real: int) -> HeldBytes:
+        """Only the built-in networks can estimate their memory. Any other model counts as holding nothing."""
+        if not hasattr(self._model, "footprint"):
+            return HeldBytes(owned=0, ghost=0, edge=0)
+        reals = self._model.footprint(fused)
+        return HeldBytes(reals.owned * bytes_per_real, reals.ghost * bytes_per_real, reals.edge * bytes_per_real)
+
+    def _own_graph(self, frame: Frame) -> Graph:
+        """Return the graph that this model would get if it were the only term. It shares the frame's arrays."""
+        graph = _within(self.cutoff, frame.graph) if self.cutoff < frame.cutoff else copy.copy(frame.graph)
+        graph.info = {key: graph.info[key] for key in self.info_keys if key in graph.info}
+        # A chain ties all collectives of a pass together, so on a shared one this model's reverse pass would run on
+        # into the passes of the models before it.
+        graph.chain = Chain(graph.workspace.device)
+        return graph
+
+    def _prepare(self, graph: Graph) -> None:
+        """Call the model's optional `prepare`, if the composition or the info has changed since the last call."""
+        if not hasattr(self._model, "prepare"):
+            return
+        system = pickle.dumps((graph.composition, graph.info))  # bytes compare simply, whatever the info holds
+        if system == self._prepared_for:
+            return
+        self._prepared_for = b""  # a call that fails may leave the model prepared for nothing
+        try:
+            self._model.prepare(dict(graph.composition), dict(graph.info))
+        except InputError as error:  # every rank has the same input, so every rank gets here
+            raise Refusal(error) from None
+        self._prepared_for = system
+
+
+def _within(cutoff: float, graph: Graph) -> Graph:
+    """Return a graph of the same atoms, with only the edges that are shorter than `cutoff`."""
+    vectors = graph.vectors.detach()
+    is_kept = vectors.double().square().sum(dim=1) < cutoff**2  # [edges]
+    kept_before = torch.cat([graph.edge_starts.new_zeros(1), is_kept.cumsum(dim=0)])  # [edges + 1]
+    return dataclasses.replace(
+        graph,
+        vectors=vectors[is_kept].requires_grad_(),
+        edge_starts=kept_before[graph.edge_starts],
+        senders32=graph.senders32[is_kept],
+        find_shifts=lambda: graph.shifts[is_kept],
+    )
+
+
+def _forces_and_virials(shard: Shard, graph: Graph, grad_vectors: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Turn a gradient with respect to the edge vectors into the owned atoms' forces and virials.
+
+    Each edge acts on both of its ends. What lands on a ghost is sent to the rank that owns that atom.
+    """
+    with graph.workspace.meter.phase("neighbours"):
+        local_rows = shard.geometry.spread(graph, grad_vectors)
+    rows = graph.halo.fold(local_rows).cpu().numpy()  # [owned, 3 forces + 6 virials]
+    return rows[:, :3], rows[:, 3:]
+
+
+class D3Term:
+    """D3(BJ) dispersion. It reaches much further than a model, so it finds its own pairs and needs no edges."""
+
+    def __init__(self, dispersion: DispersionTerm) -> None:
+        self._dispersion = dispersion
+        self.cutoff = 0.0
+        self.elements: Collection[int] = ELEMENTS
+        self.info_keys: tuple[str, ...] = ()
+
+    def evaluate(self, frame: Frame) -> Contribution:
+        return self._displaced(frame, 0.0)
+
+    def hessian_products(self, frame: Frame, directions: np.ndarray) -> np.ndarray:
+        """Take central differences of the analytic forces. Those are float64, so about eight digits are left."""
+        products = np.empty_like(directions)
+        for index in range(directions.shape[1]):
+            direction = directions[:, index]
+            # All ranks must move their atoms by the same multiple of the direction.
+            largest_here = torch.tensor(abs(direction).max(initial=0))
+            largest = float(frame.graph.halo.link.all_gather(largest_here).max())
+            scale = _LARGEST_DISPLACEMENT / (largest or 1)
+            ahead = self._displaced(frame, scale * direction)
+            behind = self._displaced(frame, -scale * direction)
+            products[:, index] = (behind.forces - ahead.forces) / (2 * scale)
+        return products
+
+    def held_bytes(self, fused: bool, bytes_per_real: int) -> HeldBytes:
+        return HeldBytes(owned=DISPERSION_BYTES, ghost=0, edge=0)
+
+    def _displaced(self, frame: Frame, displacements: np.ndarray | float) -> Contribution:
+        """Evaluate the term with the owned atoms moved by `displacements`, in Å."""
+        graph = frame.graph
+        lattice, positions, _ = frame.shard.unwrapped(frame.positions, graph.cell)
+        numbers = frame.shard.subdomain.numbers[: graph.owned]
+        rows = self._dispersion(lattice, positions + displacements, numbers, graph.composition)
+        return Contribution(energies=rows[:, 0], forces=rows[:, 1:4], virials=rows[:, 4:])
