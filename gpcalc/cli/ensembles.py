@@ -1,22 +1,38 @@
-"""The ASE integrator for the options of `gpcalc md`, and ramps of its temperature and pressure."""
+"""Turn the options of `gpcalc md` into an ASE integrator, starting velocities, and ramps of the targets."""
 
 import argparse
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from ase import Atoms, units
-from ase.md import nose_hoover_chain
 from ase.md.bussi import Bussi
 from ase.md.langevin import Langevin
+from ase.md.md import MolecularDynamics
+from ase.md.nose_hoover_chain import MTKNPT, IsotropicMTKNPT, NoseHooverChainNVT
 from ase.md.verlet import VelocityVerlet
 
 from gpcalc.errors import InputError
+from gpcalc.runs.ase_private import chains
+from gpcalc.runs.physics import without_drift
 
 _BAROSTAT_SLOWNESS = 10  # its time constant over the thermostat's
 
+# For each integrator, the attributes that are proportional to its target temperature. Langevin has a setter instead.
+_FOLLOWS_TEMPERATURE: dict[type, tuple[str, ...]] = {
+    Bussi: ("temp", "target_kinetic_energy"),
+    NoseHooverChainNVT: chains.NVT_FOLLOWS_TEMPERATURE,
+    IsotropicMTKNPT: chains.NPT_FOLLOWS_TEMPERATURE,
+    MTKNPT: chains.NPT_FOLLOWS_TEMPERATURE,
+}
+
+
+def is_langevin(args: argparse.Namespace) -> bool:
+    """Whether the options ask for Langevin dynamics, as they do by default."""
+    return args.ensemble == "nvt" and args.thermostat in (None, "langevin")
+
 
 def check_ensemble(args: argparse.Namespace, atoms: Atoms) -> None:
+    """Refuse options that do not fit the ensemble, or an ensemble that does not fit the atoms."""
     if args.ensemble != "nve" and args.temperature is None:
         raise InputError(f"--ensemble {args.ensemble} needs --temperature")
     if args.ensemble == "nve" and len(args.temperature or ()) > 1:
@@ -27,58 +43,71 @@ def check_ensemble(args: argparse.Namespace, atoms: Atoms) -> None:
         raise InputError("--thermostat needs --ensemble nvt")
     if args.ensemble == "npt" and (atoms.constraints or not atoms.pbc.all()):
         raise InputError("--ensemble npt needs a structure that is periodic in all directions and has no constraints")
-    if (args.ensemble == "npt" or args.thermostat not in (None, "langevin")) and min(args.temperature) == 0:
+    if args.ensemble != "nve" and not is_langevin(args) and min(args.temperature) == 0:
         raise InputError("only the Langevin thermostat can hold 0 K")
 
 
 def draw_velocities(atoms: Atoms, kelvin: float, rng: np.random.Generator) -> None:
-    """Maxwell-Boltzmann, with no drift, at exactly that temperature."""
-    masses = atoms.get_masses()[:, None]
-    momenta = rng.standard_normal((len(atoms), 3)) * np.sqrt(masses)
-    atoms.set_momenta(momenta - masses * momenta.sum(axis=0) / masses.sum() * (len(atoms) > 1))
-    if atoms.get_kinetic_energy():
+    """Give the atoms Maxwell-Boltzmann velocities with no drift, scaled to exactly that temperature."""
+    masses = atoms.get_masses()
+    momenta = rng.standard_normal((len(atoms), 3)) * np.sqrt(masses[:, None])
+    if len(atoms) > 1:  # a single atom would be left at rest
+        momenta = without_drift(momenta, masses)
+    atoms.set_momenta(momenta)
+    if atoms.get_kinetic_energy():  # there is none if all atoms are fixed
         atoms.set_momenta(atoms.get_momenta() * np.sqrt(kelvin / atoms.get_temperature()))
 
 
-def integrator(args: argparse.Namespace, atoms: Atoms, rng: np.random.Generator) -> tuple[Any, Callable[[], None]]:
-    """With the function that sets the next step's targets. They depend on the step alone, so a resume keeps them."""
-    step, damping = args.timestep * units.fs, args.damping * units.fs
+def integrator(args: argparse.Namespace, atoms: Atoms, rng: np.random.Generator) -> MolecularDynamics:
+    """Return the integrator that the options ask for, at their first temperature. `Ramps` then sets its targets."""
+    timestep = args.timestep * units.fs
+    damping = args.damping * units.fs
     if args.ensemble == "nve":
-        return VelocityVerlet(atoms, step), lambda: None
-    first = args.temperature[0]
-    dynamics: Any
+        return VelocityVerlet(atoms, timestep)
+    kelvin = args.temperature[0]
     if args.ensemble == "npt":
-        kind = nose_hoover_chain.MTKNPT if args.anisotropic else nose_hoover_chain.IsotropicMTKNPT
-        dynamics = kind(atoms, step, first, 0.0, damping, _BAROSTAT_SLOWNESS * damping)
-    elif args.thermostat == "nose-hoover":
-        dynamics = nose_hoover_chain.NoseHooverChainNVT(atoms, step, first, damping)
-    elif args.thermostat == "bussi":
-        dynamics = Bussi(atoms, step, first, damping, rng=rng)
-    else:
-        dynamics = Langevin(atoms, step, temperature_K=first, friction=1 / damping, fixcm=False, rng=rng)
-    scaled = _proportional_to_temperature(dynamics)
+        kind = MTKNPT if args.anisotropic else IsotropicMTKNPT
+        return kind(
+            atoms, timestep, temperature_K=kelvin, pressure_au=0.0, tdamp=damping, pdamp=_BAROSTAT_SLOWNESS * damping
+        )
+    if args.thermostat == "nose-hoover":
+        return NoseHooverChainNVT(atoms, timestep, temperature_K=kelvin, tdamp=damping)
+    if args.thermostat == "bussi":
+        return Bussi(atoms, timestep, temperature_K=kelvin, taut=damping, rng=rng)
+    return Langevin(atoms, timestep, temperature_K=kelvin, friction=1 / damping, fixcm=False, rng=rng)
 
-    def now(values: list[float]) -> float:
-        return float(np.interp(dynamics.nsteps, np.linspace(0, max(args.ramp_steps, 1), len(values)), values))
 
-    def set_targets() -> None:
+class Ramps:
+    """Moves an integrator's target temperature and pressure along the straight lines between the given values.
+
+    The targets depend on nothing but the step, so a resumed run has the same ones as an unbroken run.
+
+    Args:
+        args: The options, with the temperatures in K and the pressures in GPa.
+        dynamics: What `integrator` has returned for these options.
+        steps: The values are spread evenly over this many steps. After them, the last value holds.
+    """
+
+    def __init__(self, args: argparse.Namespace, dynamics: MolecularDynamics, steps: int) -> None:
+        self._dynamics = dynamics
+        self._steps = max(steps, 1)
+        self._temperatures = args.temperature
+        self._pressures = args.pressure or [0.0]
+        paths = _FOLLOWS_TEMPERATURE.get(type(dynamics), ())
+        self._at_first_temperature: dict[str, Any] = {path: chains.read(dynamics, path) for path in paths}
+
+    def set_targets(self) -> None:
+        """Set the targets for the integrator's next step."""
+        dynamics = self._dynamics
         if isinstance(dynamics, Langevin):
-            dynamics.set_temperature(temperature_K=now(args.temperature))
-        for owner, name, at_first in scaled:
-            setattr(owner, name, at_first * (now(args.temperature) / first))
-        if args.ensemble == "npt":
-            dynamics._pressure_au = now(args.pressure or [0.0]) * units.GPa
+            dynamics.set_temperature(temperature_K=self._current(self._temperatures))
+        for path, first_value in self._at_first_temperature.items():
+            factor = self._current(self._temperatures) / self._temperatures[0]
+            chains.write(dynamics, path, first_value * factor)
+        if isinstance(dynamics, IsotropicMTKNPT | MTKNPT):
+            chains.write(dynamics, chains.TARGET_PRESSURE, self._current(self._pressures) * units.GPa)
 
-    return dynamics, set_targets
-
-
-def _proportional_to_temperature(dynamics: Any) -> list[tuple[object, str, Any]]:
-    """ASE has no setters for these. The chains' masses follow too, which keeps their time constants."""
-    places: list[tuple[object, str]] = []
-    if isinstance(dynamics, Bussi):
-        places = [(dynamics, "temp"), (dynamics, "target_kinetic_energy")]
-    if hasattr(dynamics, "_thermostat"):
-        places = [(dynamics._thermostat, "_kT"), (dynamics._thermostat, "_Q")]
-    if hasattr(dynamics, "_barostat"):
-        places += [(dynamics._barostat, name) for name in ("_kT", "_R", "_W")]
-    return [(owner, name, getattr(owner, name)) for owner, name in places]
+    def _current(self, values: list[float]) -> float:
+        """Return the value that a ramp through these values has at the integrator's step."""
+        steps_of_values = np.linspace(0, self._steps, len(values))
+        return float(np.interp(self._dynamics.nsteps, steps_of_values, values))

@@ -11,28 +11,37 @@ from ase import Atoms
 from gpcalc.calculator import GPCalculator
 from gpcalc.errors import InputError, warn
 
-PHYSICS = ("model", "head", "dispersion", "dtype", "trust_checkpoint")  # the others only say where it runs
+# The calculator's arguments that decide its results, and those that only say where and how it runs.
+PHYSICS = ("model", "head", "dispersion", "dtype", "trust_checkpoint")
 _MACHINE = ("workers", "threads", "device", "launcher", "timeout", "skin", "kernels")
 
+# Values in a file that say nothing unusual, as text. Programs write a singlet's spin as 0 or as 1.
+_ORDINARY_STATE = {"charge": ("0", "0.0"), "spin": ("0", "0.0", "1", "1.0")}
 
-def number(kind: type, least: float = -math.inf, strictly: bool = False) -> Callable[[str], Any]:
+
+def _number(kind: type, rule: str, is_allowed: Callable[[float], bool]) -> Callable[[str], Any]:
+    """Return a `type` for argparse that accepts the finite, allowed numbers, and otherwise states the rule."""
+
     def parse(text: str) -> Any:
         try:
             value = kind(text)
         except ValueError:
             value = math.nan
-        if not (math.isfinite(value) and (value > least if strictly else value >= least)):
-            bound = "" if least == -math.inf else f" above {least:g}" if strictly else f", {least:g} or more"
-            raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number{bound}, but is {text!r}")
+        if not (math.isfinite(value) and is_allowed(value)):
+            raise argparse.ArgumentTypeError(f"must be {rule}, but is {text!r}")
         return value
 
     return parse
 
 
-positive, count = number(float, 0, strictly=True), number(int, 0)
+finite = _number(float, "a number", lambda _: True)
+positive = _number(float, "a number above 0", lambda value: value > 0)
+not_negative = _number(float, "a number, 0 or more", lambda value: value >= 0)
+count = _number(int, "a whole number, 0 or more", lambda value: value >= 0)
 
 
 def add_calculator(parser: argparse.ArgumentParser) -> None:
+    """Declare the options that are passed on to `GPCalculator`. They default to None, so that its defaults hold."""
     group = parser.add_argument_group("calculator", "as the arguments of GPCalculator")
     group.add_argument("-m", "--model", help="a name or a file (default: sevennet-0)")
     group.add_argument("--head", help="the head, modality or task of a model that has several")
@@ -50,11 +59,19 @@ def add_calculator(parser: argparse.ArgumentParser) -> None:
 
 
 def calculator(args: argparse.Namespace, **changes: Any) -> GPCalculator:
-    given = {name: getattr(args, name) for name in (*PHYSICS, *_MACHINE)} | changes
+    """Return the calculator that the options describe. Keyword arguments take the place of options."""
+    given = {name: getattr(args, name) for name in PHYSICS + _MACHINE} | changes
     return GPCalculator(**{name: value for name, value in given.items() if value is not None})
 
 
-def add_structure(parser: argparse.ArgumentParser, one_frame: bool, optional: bool = False) -> None:
+def add_structure(parser: argparse.ArgumentParser, *, one_frame: bool, optional: bool = False) -> None:
+    """Declare the structure file, and the options that say how to read it.
+
+    Args:
+        parser: That of a command.
+        one_frame: Whether the command works on a single frame, which --frame then chooses.
+        optional: Whether the file may be left out.
+    """
     parser.add_argument("file", type=Path, nargs="?" if optional else None, help="any structure file that ASE reads")
     parser.add_argument("--format", help="ASE's name of its format, where name and content do not tell")
     meaning = "of atom types 1, 2 and so on, in LAMMPS files and old POSCARs; or as CA=C, of an ambiguous atom name"
@@ -66,22 +83,26 @@ def add_structure(parser: argparse.ArgumentParser, one_frame: bool, optional: bo
 
 
 def warn_of_unread_state(args: argparse.Namespace, atoms: Atoms) -> None:
-    """Of a charge or spin that the model will ignore. The atoms have their calculator, and its pool has started."""
-    for name, neutral in (("charge", ("0", "0.0")), ("spin", ("0", "0.0", "1", "1.0"))):
-        by_flag = getattr(args, name) is not None
-        is_set = by_flag or str(atoms.info.get(name, 0)) not in neutral
-        if is_set and name not in atoms.calc._engine.ready.info_keys:
-            source = f"--{name}" if by_flag else f"the {name} in the file"
+    """Warn of a charge or spin that the model will ignore. The atoms must have a calculator whose pool has started."""
+    for name, ordinary in _ORDINARY_STATE.items():
+        if getattr(args, name) is not None:
+            source = f"--{name}"
+        elif str(atoms.info.get(name, 0)) not in ordinary:
+            source = f"the {name} in the file"
+        else:
+            continue
+        if name not in atoms.calc._engine.ready.info_keys:
             warn(f"{atoms.calc.parameters['model']} does not read a {name}, so {source} has no effect")
 
 
 def add_output(parser: argparse.ArgumentParser, meaning: str) -> None:
+    """Declare -o, with `meaning` as its help, and --overwrite."""
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help=meaning)
     parser.add_argument("--overwrite", action="store_true", help="replace what is there")
 
 
 def check_output(args: argparse.Namespace) -> None:
-    """Before any work is done."""
+    """Refuse an output file that cannot or may not be written. Commands call this before they do any work."""
     if args.output.is_dir():
         raise InputError(f"{args.output} is a directory, and the output is a file")
     if args.output.exists() and not args.overwrite:

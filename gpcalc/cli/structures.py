@@ -22,7 +22,7 @@ from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 from gpcalc.cli.formats import cif, espresso, gro, lammps, pdb, poscar, xyz
 from gpcalc.cli.formats.elements import GivenElements
 from gpcalc.errors import InputError
-from gpcalc.runs.outputs import density
+from gpcalc.runs.physics import density
 
 _OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _HEAD = 1 << 16  # characters from which the format is told

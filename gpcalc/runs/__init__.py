@@ -1,1 +1,12 @@
-"""Dynamics that survive a kill: a run directory with a checkpoint, a trajectory and a log."""
+"""Dynamics that survive a kill: a run directory with a checkpoint, a trajectory and a log.
+
+- `run`: `CheckpointedRun`, the public class. Start here.
+- `loop`: makes the steps, and saves the last whole one however the run ends
+- `directory`: one job's hold on a run directory; it keeps the three files consistent with each other
+- `checkpoint`: the state between two steps, and its file
+- `outputs`: appends to the trajectory and the log, and cuts them back to a checkpoint
+- `damage`: checksums that notice a changed trajectory or log
+- `integrators`: which of ASE's integrators can be resumed, and their state as plain data
+- `physics`: the density, the drift of the centre of mass, and checks of the integrator
+- `ase_private`: everything that depends on ASE's internals
+"""

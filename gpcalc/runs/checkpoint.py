@@ -13,52 +13,88 @@ from ase.md.md import MolecularDynamics
 
 from gpcalc.errors import InputError
 from gpcalc.runs import integrators
-from gpcalc.runs.outputs import NO_MARKS
+from gpcalc.runs.damage import Checksums
+from gpcalc.runs.outputs import NO_MARKS, Marks
 from gpcalc.runtime.files import replacing
 
 CHECKPOINT = "checkpoint.npz"
-_FORMAT, _VERSION = "gpcalc run", 1
-_ATOMS = "numbers", "masses", "pbc", "positions", "momenta", "cell"
+
+_FORMAT = "gpcalc run"
+_VERSION = 1
+_ARRAYS_OF_ATOMS = ("numbers", "masses", "pbc", "positions", "momenta", "cell")
+_REQUIRED_IN_HEADER = ("integrator", "step", "timestep", "marks", "notes", "random")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Everything that is needed to go on from a step.
+
+    Attributes:
+        header: What JSON holds: the step, the marks of the outputs, the state of the random numbers, and so on.
+        arrays: Those of the atoms, in ASE's units, and the integrator's variables.
+    """
+
     header: dict[str, Any]
     arrays: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, dynamics: MolecularDynamics, marks: dict[str, Any], notes: Any) -> "Checkpoint":
+    def of(cls, dynamics: MolecularDynamics, marks: Marks, notes: Any) -> "Checkpoint":
+        """Copy the state of an integrator that is between two steps."""
         atoms = dynamics.atoms
-        header = {"format": _FORMAT, "version": _VERSION, "integrator": integrators.integrator_name(dynamics)}
-        header |= {"step": dynamics.nsteps, "timestep": float(dynamics.dt), "marks": dict(marks), "notes": notes}
-        arrays = {"numbers": atoms.get_atomic_numbers(), "masses": atoms.get_masses(), "pbc": atoms.get_pbc()}
-        arrays |= {"positions": atoms.get_positions(), "momenta": atoms.get_momenta(), "cell": atoms.cell.array.copy()}
-        return cls(header | {"random": integrators.random_state(dynamics)}, arrays | integrators.variables(dynamics))
+        header = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "integrator": integrators.integrator_name(dynamics),
+            "step": dynamics.nsteps,
+            "timestep": float(dynamics.dt),
+            "marks": dict(marks),
+            "notes": notes,
+            "random": integrators.random_state(dynamics),
+        }
+        arrays = {
+            "numbers": atoms.get_atomic_numbers(),
+            "masses": atoms.get_masses(),
+            "pbc": atoms.get_pbc(),
+            "positions": atoms.get_positions(),
+            "momenta": atoms.get_momenta(),
+            "cell": atoms.cell.array.copy(),
+        }
+        return cls(header, arrays | integrators.variables(dynamics))
 
     def atoms(self) -> Atoms:
-        return Atoms(**{name: self.arrays[name] for name in _ATOMS})
+        """Return the stored atoms, which have no constraints and no calculator."""
+        return Atoms(**{name: self.arrays[name] for name in _ARRAYS_OF_ATOMS})
 
     def restore(self, dynamics: MolecularDynamics) -> None:
-        atoms, header, arrays = dynamics.atoms, self.header, self.arrays
-        if header["integrator"] != type(dynamics).__name__:
-            raise InputError(f"the run used {header['integrator']}, not {type(dynamics).__name__}")
-        if not np.array_equal(arrays["numbers"], atoms.numbers):
-            raise InputError(
-                f"the run's atoms are {self.atoms().get_chemical_formula()}, or in another order than these"
-            )
-        if not (np.array_equal(arrays["masses"], atoms.get_masses()) and np.array_equal(arrays["pbc"], atoms.pbc)):
-            raise InputError("the run's atoms had other masses or periodic directions than these")
-        if header["timestep"] != dynamics.dt:
-            raise InputError(f"the run's timestep was {header['timestep']!r} in ASE's units, not {dynamics.dt!r}")
-        integrators.set_random_state(dynamics, header["random"])
-        integrators.set_variables(dynamics, arrays)
-        atoms.set_cell(arrays["cell"], apply_constraint=False)
-        atoms.set_positions(arrays["positions"], apply_constraint=False)
-        atoms.set_momenta(arrays["momenta"], apply_constraint=False)
-        dynamics.nsteps = header["step"]
+        """Put an integrator and its atoms into the stored state.
 
-    def save(self, folder: Path, checksums: dict[str, Any]) -> None:
-        """`checksums` are those of the outputs, up to its marks."""
+        Raises:
+            InputError: They were not made in the same way as those that were stored.
+        """
+        self._check_same_setup(dynamics)
+        integrators.set_random_state(dynamics, self.header["random"])
+        integrators.set_variables(dynamics, self.arrays)
+        # Applying the constraints once more could change the last bits.
+        dynamics.atoms.set_cell(self.arrays["cell"], apply_constraint=False)
+        dynamics.atoms.set_positions(self.arrays["positions"], apply_constraint=False)
+        dynamics.atoms.set_momenta(self.arrays["momenta"], apply_constraint=False)
+        dynamics.nsteps = self.header["step"]
+
+    def _check_same_setup(self, dynamics: MolecularDynamics) -> None:
+        atoms = dynamics.atoms
+        if self.header["integrator"] != type(dynamics).__name__:
+            raise InputError(f"the run used {self.header['integrator']}, not {type(dynamics).__name__}")
+        if not np.array_equal(self.arrays["numbers"], atoms.numbers):
+            formula = self.atoms().get_chemical_formula()
+            raise InputError(f"the run's atoms are {formula}, or in another order than these")
+        has_same_masses = np.array_equal(self.arrays["masses"], atoms.get_masses())
+        if not has_same_masses or not np.array_equal(self.arrays["pbc"], atoms.pbc):
+            raise InputError("the run's atoms had other masses or periodic directions than these")
+        if self.header["timestep"] != dynamics.dt:
+            raise InputError(f"the run's timestep was {self.header['timestep']!r} in ASE's units, not {dynamics.dt!r}")
+
+    def save(self, folder: Path, checksums: Checksums) -> None:
+        """Replace the folder's checkpoint atomically. The checksums are those of the outputs, up to its marks."""
         header = json.dumps(self.header | {"checksums": checksums})
         contents: dict[str, Any] = self.arrays | {"header": np.frombuffer(header.encode(), np.uint8)}
         with replacing(folder / CHECKPOINT) as partial:
@@ -66,6 +102,11 @@ class Checkpoint:
 
     @classmethod
     def load(cls, folder: Path) -> "Checkpoint | None":
+        """Return the folder's checkpoint, or None if it has none.
+
+        Raises:
+            InputError: The file is damaged, or a later gpcalc has written it.
+        """
         path = folder / CHECKPOINT
         if not path.exists():
             return None
@@ -77,10 +118,11 @@ class Checkpoint:
                 file.seek(0)
                 arrays = dict(np.load(file, allow_pickle=False))
                 header = json.loads(arrays.pop("header").tobytes())
-                kind, version = header["format"], header["version"]
+                kind = header["format"]
+                version = header["version"]
             except Exception as error:  # damaged bytes can fail in any way
                 raise InputError(damaged) from error
-        if (kind, version) != (_FORMAT, _VERSION):
+        if kind != _FORMAT or version != _VERSION:
             raise InputError(f"{path} is {kind!r} version {version}, and this gpcalc reads {_VERSION}: upgrade it")
         if missing := _missing_parts(header, arrays):
             raise InputError(f"{damaged}: it lacks {', '.join(missing)}")
@@ -88,14 +130,18 @@ class Checkpoint:
 
 
 def _missing_parts(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> list[str]:
-    """An archive's list of its files has no checksum."""
-    names = [*_ATOMS, *integrators.INTEGRATORS.get(header.get("integrator", ""), ())]
-    missing = [name for name in names if name not in arrays]
-    missing += [key for key in ("integrator", "step", "timestep", "marks", "notes", "random") if key not in header]
-    return missing + [f"the mark {key}" for key in NO_MARKS if key not in header.get("marks", NO_MARKS)]
+    """Name what a checkpoint lacks. An archive's list of its files has no checksum, so damage there can hide one."""
+    variables = integrators.INTEGRATORS.get(header.get("integrator", ""), {})
+    missing = [name for name in _ARRAYS_OF_ATOMS if name not in arrays]
+    missing += [name for name in variables if name not in arrays]
+    missing += [key for key in _REQUIRED_IN_HEADER if key not in header]
+    if "marks" in header:
+        missing += [f"the mark {key}" for key in NO_MARKS if key not in header["marks"]]
+    return missing
 
 
 def digest_of_checkpoint(folder: Path) -> bytes | None:
+    """Return a hash of the folder's checkpoint, or None if it has none. It changes whenever a job saves its state."""
     if not (folder / CHECKPOINT).exists():
         return None
     with (folder / CHECKPOINT).open("rb") as file:

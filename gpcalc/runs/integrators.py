@@ -1,17 +1,16 @@
-"""The state of ASE's integrators, as arrays and JSON. ASE has no public way to it, so each is listed here."""
+"""Which of ASE's integrators can be resumed, and their state as arrays and JSON."""
 
 import json
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from ase.md.md import MolecularDynamics
 
 from gpcalc.errors import InputError
+from gpcalc.runs.ase_private import chains
 
-# The names on the left are the checkpoint's, and stay when ASE renames its attributes.
-_CHAIN = {"q": "_q", "p": "_p", "eta": "_thermostat._eta", "p_eta": "_thermostat._p_eta"}
-_BAROSTAT = _CHAIN | {"xi": "_barostat._xi", "p_xi": "_barostat._p_xi"}
+# For each integrator, the variables that it carries from step to step besides the atoms and the random numbers.
+# Each has its name in a checkpoint, and the path of its attribute.
 INTEGRATORS: dict[str, dict[str, str]] = {
     "VelocityVerlet": {},
     "Langevin": {},
@@ -19,14 +18,18 @@ INTEGRATORS: dict[str, dict[str, str]] = {
     "Bussi": {"transferred_energy": "transferred_energy"},
     "NVTBerendsen": {},
     "NPTBerendsen": {},
-    "NoseHooverChainNVT": _CHAIN,
-    "IsotropicMTKNPT": _BAROSTAT | {"eps": "_eps", "p_eps": "_p_eps", "volume0": "_volume0", "cell0": "_cell0"},
-    "MTKNPT": _BAROSTAT | {"h": "_h", "p_g": "_p_g"},
+    "NoseHooverChainNVT": chains.NVT_VARIABLES,
+    "IsotropicMTKNPT": chains.ISOTROPIC_NPT_VARIABLES,
+    "MTKNPT": chains.ANISOTROPIC_NPT_VARIABLES,
 }
 
 
 def integrator_name(dynamics: object) -> str:
-    """A subclass may have state of its own, so only ASE's very classes pass."""
+    """Return the integrator's key in `INTEGRATORS`.
+
+    Raises:
+        InputError: It is not one of these very classes. Even a subclass may have state that would not be saved.
+    """
     kind = type(dynamics)
     if kind.__name__ not in INTEGRATORS or not kind.__module__.startswith("ase."):
         raise InputError(f"{kind.__name__} cannot be checkpointed; these of ASE's can: {', '.join(INTEGRATORS)}")
@@ -34,41 +37,39 @@ def integrator_name(dynamics: object) -> str:
 
 
 def variables(dynamics: MolecularDynamics) -> dict[str, np.ndarray]:
-    try:
-        return {
-            name: np.array(attrgetter(path)(dynamics)) for name, path in INTEGRATORS[integrator_name(dynamics)].items()
-        }
-    except AttributeError as error:
-        raise InputError(
-            f"this release of ASE keeps an integrator's state where gpcalc does not look: {error}"
-        ) from None
+    """Return copies of the integrator's variables, by their names in a checkpoint."""
+    paths = INTEGRATORS[integrator_name(dynamics)]
+    return {name: np.array(chains.read(dynamics, path)) for name, path in paths.items()}
 
 
 def set_variables(dynamics: MolecularDynamics, stored: dict[str, np.ndarray]) -> None:
-    for name, now in variables(dynamics).items():
-        if stored[name].shape != now.shape:
+    """Give the integrator the variables of a checkpoint. If any has the wrong shape, none is changed."""
+    for name, current in variables(dynamics).items():
+        if stored[name].shape != current.shape:
             raise InputError(
-                f"the run's {name} has shape {stored[name].shape}, not {now.shape}: is the chain the same?"
+                f"the run's {name} has shape {stored[name].shape}, not {current.shape}: is the chain the same?"
             )
     for name, path in INTEGRATORS[integrator_name(dynamics)].items():
-        owner, _, attribute = path.rpartition(".")
         value = stored[name].copy() if stored[name].ndim else stored[name].item()
-        setattr(attrgetter(owner)(dynamics) if owner else dynamics, attribute, value)
+        chains.write(dynamics, path, value)
 
 
 def random_state(dynamics: MolecularDynamics) -> Any:
-    """`rng` may be a Generator, a RandomState, or NumPy's module."""
+    """Return the state of the integrator's random numbers as data that JSON holds, or None if it draws none."""
     rng = getattr(dynamics, "rng", None)
     if rng is None:
         return None
+    # If it is not a Generator, it is a RandomState or the module numpy.random.
     state = rng.bit_generator.state if isinstance(rng, np.random.Generator) else rng.get_state(legacy=False)
     return json.loads(json.dumps(state, default=lambda array: array.tolist()))
 
 
 def set_random_state(dynamics: Any, state: Any) -> None:
+    """Make the integrator's random numbers go on from a state that `random_state` has returned."""
     if state is None:
         return
-    if state.keys() != (now := random_state(dynamics)).keys() or state["bit_generator"] != now["bit_generator"]:
+    current = random_state(dynamics)
+    if state.keys() != current.keys() or state["bit_generator"] != current["bit_generator"]:
         raise InputError(f"the run drew its random numbers from another kind of rng, on {state['bit_generator']}")
     if isinstance(dynamics.rng, np.random.Generator):
         dynamics.rng.bit_generator.state = state
