@@ -1,1 +1,25 @@
-"""The gpcalc command. Each subcommand is a module with `add_arguments` and `execute`."""
+"""The `gpcalc` command. `main` parses the command line and runs one of the commands.
+
+Each command is a module with `add_arguments` and `execute`:
+
+- `evaluate` (which is `gpcalc run`), `relax`, `md`, `bench`, `models` and `doctor`
+
+They share:
+
+- `options`: the options of the calculator, the input and the output
+- `structures`: reads the input through `formats`, and says what was read
+- `text`: decompresses and decodes a text file
+- `labels`: keeps the results that a file came with apart from the model's
+- `writing`: writes structures in the format that a file's name implies
+
+`evaluate` also has:
+
+- `spool`: holds the frames that have been read until their turn comes
+- `comparison`: the model's errors against the file's labels
+
+`md` also has:
+
+- `starting`: the atoms and options of a new run or of a stored one
+- `resuming`: checks the structure file that a resume names
+- `ensembles`: the integrator, the starting velocities and the ramps
+"""

@@ -1,11 +1,11 @@
-"""Machine-learned potentials on structure files, in parallel."""
+"""Parse the command line, run the command, and turn its errors into short messages."""
 
 import argparse
 import io
 import sys
 import warnings
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from threadpoolctl import threadpool_limits
 
@@ -13,16 +13,23 @@ from gpcalc.cli import bench, doctor, evaluate, md, models, relax
 from gpcalc.errors import GPCalcError
 from gpcalc.pool.launchers.attached import attach
 
+# The docstring of a command's module is its line in --help.
 _COMMANDS = {"run": evaluate, "relax": relax, "md": md, "bench": bench, "models": models, "doctor": doctor}
+
+_STATUS_OF_BAD_USAGE = 2  # as in argparse
+_STATUS_AFTER_CTRL_C = 130  # as in a shell
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors point to --help, in place of printing the long list of options."""
+
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
+        self.exit(_STATUS_OF_BAD_USAGE, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="gpcalc", description=__doc__)
+    """Return the parser of the whole command line. It puts the chosen command's function in `execute`."""
+    parser = _Parser(prog="gpcalc", description="Machine-learned potentials on structure files, in parallel.")
     parser.add_argument("--version", action="version", version=f"gpcalc {version('gpcalc')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
@@ -33,23 +40,31 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _briefly(error: Exception) -> str:
-    """A rank's traceback ends in its cause."""
+    """Return at most two lines: an error's first, and its last, which is the cause if it quotes a rank's traceback."""
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    text = str(error).partition("The end of its log:")[0].removesuffix("Its log is empty.").strip()
-    first, *rest = (text or repr(error)).splitlines()
-    return "\n".join([first, *rest[-1:]])
+    without_log = str(error).partition("The end of its log:")[0].removesuffix("Its log is empty.").strip()
+    lines = (without_log or repr(error)).splitlines()
+    if len(lines) == 1:
+        return lines[0]
+    return f"{lines[0]}\n{lines[-1]}"
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """Print a warning without the file and line that raised it."""
+    print(f"gpcalc: warning: {message}", file=sys.stderr)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the `gpcalc` command, with these arguments or else with those of the process."""
     args = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a cluster's locale may have no Å
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"gpcalc: warning: {message}", file=sys.stderr)
+        warnings.showwarning = _show_warning
         try:
             if getattr(args, "launcher", None) == "attach":
-                attach()  # before any file is touched
+                attach()  # only the driver returns, so the other processes of the job touch no file
             # The driver's matrices are tiny, as in the cell filter. BLAS's threads would spin on the ranks' cores.
             with threadpool_limits(1, user_api="blas"):
                 args.execute(args)
@@ -57,4 +72,4 @@ def main(arguments: list[str] | None = None) -> None:
             sys.exit(f"gpcalc: {_briefly(error)}")
         except KeyboardInterrupt:
             print("gpcalc: interrupted", file=sys.stderr)
-            sys.exit(130)
+            sys.exit(_STATUS_AFTER_CTRL_C)

@@ -14,6 +14,7 @@ from gpcalc.runtime.files import replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the actions of `gpcalc models`, and their options."""
     parser.set_defaults(action=_list)
     actions = parser.add_subparsers(metavar="ACTION")
     actions.add_parser("list", help="names, licences and heads (the default)")
@@ -28,22 +29,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
+    """Run the action that the command line names."""
     args.action(args)
 
 
 def _list(_: argparse.Namespace) -> None:
-    rows = [("name", "licence", "heads"), *((e.name, e.licence.name, " ".join(e.heads)) for e in ENTRIES)]
-    for name, licence, heads in rows:
-        print(f"{name:29}{licence:16}{heads}".rstrip())
+    """Print a table of the known models."""
+    _print_row("name", "licence", "heads")
+    for entry in ENTRIES:
+        _print_row(entry.name, entry.licence.name, " ".join(entry.heads))
+
+
+def _print_row(name: str, licence: str, heads: str) -> None:
+    print(f"{name:29}{licence:16}{heads}".rstrip())
 
 
 def _fetch(args: argparse.Namespace) -> None:
-    entries = [(name, find_entry(name)) for name in args.names]
-    for name, entry in entries:
+    """Bring models into the cache, and copy them to --to. Every name is checked before anything is downloaded."""
+    entries = []
+    for name in args.names:
+        entry = find_entry(name)
         if entry is None:
             raise InputError(f"no model is named {name!r}. Nearest names: {nearest_names(name)}")
-    for entry in (entry for _, entry in entries if entry):
-        content, place = resolve_model(entry.name).content, "ready"
+        entries.append(entry)
+
+    for entry in entries:
+        content = resolve_model(entry.name).content
+        place = "ready"
         if args.to:
             args.to.mkdir(parents=True, exist_ok=True)
             with replacing(args.to / entry.filename) as partial:
@@ -55,11 +67,12 @@ def _fetch(args: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> None:
+    """Convert a checkpoint in a child process, since that needs torch, which the driver never imports."""
     options.check_output(args)
     source = pickle.dumps(resolve_model(args.model))
     with replacing(args.output) as partial, partial.open("wb") as file:
-        done = subprocess.run(python_command("gpcalc.rank.convert"), input=source, stdout=file, stderr=subprocess.PIPE)
-        if done.returncode:
-            lines = done.stderr.decode(errors="replace").strip().splitlines()
-            raise ModelError(lines[-1] if lines else f"the conversion ended with status {done.returncode}")
+        child = subprocess.run(python_command("gpcalc.rank.convert"), input=source, stdout=file, stderr=subprocess.PIPE)
+        if child.returncode:
+            lines = child.stderr.decode(errors="replace").strip().splitlines()
+            raise ModelError(lines[-1] if lines else f"the conversion ended with status {child.returncode}")
     print(f"Wrote {args.output}")

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpcalc import GPCalculator
 from gpcalc.catalogue.entries import ENTRIES
+from gpcalc.cli.formats import readers
 from tests.oracles import BARS, REFERENCES, assert_matches
 
 
@@ -32,6 +33,29 @@ def test_a_bad_frame_is_named_and_the_work_so_far_is_kept(refusal, shared_pool):
     Path("out.xyz").write_text("precious")
     assert "frame 1 of in.xyz: sevennet-0 does not know the element Am" in refusal("run in.xyz -o out.xyz --overwrite")
     assert Path("out.xyz").read_text() == "precious" and len(ase.io.read("unfinished-out.xyz", ":")) == 1
+
+
+def test_run_parses_its_input_once_and_still_counts_its_frames(gpcalc, shared_pool, monkeypatch):
+    ase.io.write("in.xyz", [bulk("Cu"), bulk("Si"), bulk("Ag")])
+    parsed = []
+    frames = readers.frames
+
+    def watched(*arguments):
+        for atoms in frames(*arguments):
+            parsed.append(atoms.get_chemical_formula())
+            yield atoms
+
+    monkeypatch.setattr(readers, "frames", watched)
+    gpcalc("run in.xyz -o out.xyz")
+    assert parsed == [atoms.get_chemical_formula() for atoms in ase.io.read("out.xyz", ":")] == ["Cu", "Si2", "Ag"]
+    assert "Read in.xyz, frame 0 of 3 (counted from 0): Cu," in gpcalc.said
+
+
+def test_the_frames_before_an_unreadable_one_are_labelled(refusal, shared_pool, capsys):
+    ase.io.write("in.traj", [bulk("Cu"), bulk("Si"), Atoms()])
+    assert "cannot read frame 2 of in.traj: it has no atoms" in refusal("run in.traj -o out.xyz")
+    assert "frame 0 of 2 before one that cannot be read" in capsys.readouterr().err
+    assert [len(atoms.get_forces()) for atoms in ase.io.read("unfinished-out.xyz", ":")] == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import lzma
 import os
 import re
 import subprocess
@@ -40,6 +41,13 @@ HABITS = {
     "at sign": lambda name, text: (f"x@2_{name}", text.encode()),
     "gzip": lambda name, text: (f"{name}.GZ", gzip.compress(text.replace("\n", "\r\n").encode("utf-8-sig"))),
     "bzip2": lambda name, text: (f"{name}.bz2", bz2.compress(text.encode(), 1)),
+    "xz": lambda name, text: (f"{name}.xz", lzma.compress(text.encode("utf-16"))),
+    "compressed under a plain name": lambda name, text: (name, gzip.compress(text.encode())),
+    "plain under a compressed name": lambda name, text: (f"{name}.gz", text.encode()),
+    "name of another compression": lambda name, text: (f"{name}.gz", bz2.compress(text.encode(), 1)),
+    "CR": lambda name, text: (name, text.replace("\n", "\r").encode()),
+    "big-endian UTF-16": lambda name, text: (name, f"\ufeff{text}".encode("utf-16-be")),
+    "Latin-1 no-break spaces": lambda name, text: (name, text.replace(" ", "\xa0").encode("latin-1")),
 }
 
 
@@ -59,13 +67,37 @@ def test_habits(read, name, habit):
 
 def test_a_title_with_accents_in_an_ascii_locale(tmp_path):
     (tmp_path / "POSCAR").write_text("Vuković " + text_of("vasp"), "utf-8")
+    (tmp_path / "a.xyz").write_text("1\nVuković\nH 0 0 0\n", "utf-8")
     code = (
         "import argparse, pathlib; from gpcalc.cli.structures import read_frame; "
         "args = dict.fromkeys(['format', 'elements', 'charge', 'spin', 'frame']); "
-        "print(read_frame(argparse.Namespace(file=pathlib.Path('POSCAR'), **args)).symbols)"
+        "print(read_frame(argparse.Namespace(file=pathlib.Path('POSCAR'), **args)).symbols); "
+        "print(ascii(read_frame(argparse.Namespace(file=pathlib.Path('a.xyz'), **args)).info['comment']))"
     )
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=ascii_only) == b"Si2O2Cl\n"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=ascii_only)
+    assert printed.decode().split() == ["Si2O2Cl", ascii("Vuković")]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "shift_jis", "gbk"])
+@pytest.mark.parametrize(
+    ("name", "commented"),
+    [
+        ("POSCAR", lambda text, words: f"{words} {text}"),
+        ("a.cif", lambda text, words: f"# {words}\n{text}"),
+        ("a.pdb", lambda text, words: f"REMARK {words}\n{text}"),
+        ("a.gro", lambda text, words: f"{words} {text}"),
+        ("a.in", lambda text, words: f"! {words}\n{text}"),
+        ("a.data", lambda text, words: text.replace("# Si", f"# {words} of Si")),
+        ("a.xyz", lambda text, words: text.replace("\n", f"\n{words}", 1)),
+    ],
+)
+def test_a_comment_in_an_old_encoding_leaves_the_atoms_alone(read, name, commented, encoding):
+    """In Shift-JIS, ュ ends in the byte that Latin-1 has for a line break."""
+    text = text_of(FILES[name][0], **FILES[name][1])
+    changed = commented(text, "5 Å… Привет 水、シミュレーション")
+    assert changed != text
+    assert read(name, changed.encode(encoding, "ignore")) == read(name, text)
 
 
 def test_lammps_types(read):

@@ -1,4 +1,4 @@
-"""Which element a file means by a symbol, a type's number or an atom's name."""
+"""Decide which element a file means by a symbol, by the number of an atom type, or by an atom's name."""
 
 import re
 from collections.abc import Sequence
@@ -13,13 +13,16 @@ from gpcalc.errors import InputError
 SYMBOLS = frozenset(chemical_symbols[1:])
 NO_ELEMENTS = "its atom types have no elements: name those of types 1, 2 and so on with --elements"
 
-_DEUTERIUM_MASS = 2.01410177812
+_DEUTERIUM_MASS = 2.01410177812  # u
 _CHARMM_IONS = {"BAR": "Ba", "CAL": "Ca", "CES": "Cs", "CLA": "Cl", "LIT": "Li", "POT": "K", "RUB": "Rb", "SOD": "Na"}
 # Force fields add letters to these, as in CA, NE and HO, which then look like other elements.
-_ORGANIC = "HCNOPS"
-_NEVER_ORGANIC = ("Cl", "Cu", "Si")
+_ORGANIC = frozenset("HCNOPS")
+_MAY_HAVE_A_SUFFIX = _ORGANIC | {"B", "F"}
+_NEVER_ORGANIC = ("Cl", "Cu", "Si")  # these are taken as written, not as a carbon or sulphur with a suffix
 _ALSO_ATOM_TYPES = ("Ho", "Os")  # even when written so: a hydroxyl's hydrogen, and a surface's oxygen
+
 _WATER = re.compile(r"SOL|WAT|HOH|DOD|OPC|SPCE?|TIP\w*|T[345]P\w*|HO[45]")
+# Force fields' names for protonation states of amino acids, for the caps of a chain, and for nucleotides.
 _FORCE_FIELD_RESIDUE = re.compile(
     r"[NC]?(H[IS][DEP]|CY[MX]|ASH|GLH|LYN)|ACE|NME|NMA|ADE|CYT|GUA|THY|URA|[DR][ACGTU][35]?"
 )
@@ -27,6 +30,7 @@ _VIRTUAL_SITE = re.compile(r"(M|MW|OM|EPW?|LP)\d*")
 
 
 def symbol(name: str) -> str:
+    """Return an element's symbol in its proper case, and refuse anything that is not one."""
     if name.capitalize() not in SYMBOLS:
         raise InputError(f"{name!r} is not an element")
     return name.capitalize()
@@ -34,18 +38,31 @@ def symbol(name: str) -> str:
 
 @dataclass(frozen=True)
 class GivenElements:
-    """The words of --elements."""
+    """What the user has said with --elements.
 
-    of_types: list[str]  # 1, 2 and so on
-    of_names: dict[str, str]  # from words such as CA=C
+    Attributes:
+        of_types: The elements of atom types 1, 2 and so on, from plain words such as `Si O`.
+        of_names: The elements of atoms' names, which are in capitals, from words such as `CA=C`.
+    """
+
+    of_types: list[str]
+    of_names: dict[str, str]
 
     @classmethod
     def parse(cls, words: Sequence[str] | None) -> "GivenElements":
-        parts = [word.rpartition("=") for word in words or ()]
-        of_names = {name.upper(): symbol(element) for name, _, element in parts if name}
-        return cls([symbol(element) for name, _, element in parts if not name], of_names)
+        """Sort the words of --elements into the two kinds."""
+        of_types = []
+        of_names = {}
+        for word in words or ():
+            name, _, element = word.rpartition("=")
+            if name:
+                of_names[name.upper()] = symbol(element)
+            else:
+                of_types.append(symbol(element))
+        return cls(of_types, of_names)
 
     def of_type(self, number: int) -> str:
+        """Return the element of an atom type, which is counted from 1. It is an error if none was given."""
         if not self.of_types:
             raise InputError(NO_ELEMENTS)
         if not 1 <= number <= len(self.of_types):
@@ -53,67 +70,99 @@ class GivenElements:
         return self.of_types[number - 1]
 
     def of_name(self, name: str) -> str | None:
-        """CA=C covers CA1 and CA2 as well."""
+        """Return the element that was given for an atom's name, if any. CA=C covers CA1 and CA2 as well."""
         return self.of_names.get(name.upper()) or self.of_names.get(letters_of(name).upper())
 
 
 def letters_of(name: str) -> str:
-    """Na in Na1 and Na+, and HB in 1HB."""
+    """Return the first run of letters in an atom's name: Na in Na1 and in Na+, and HB in 1HB."""
     return re.sub(r"[^A-Za-z].*", "", name.lstrip(" 0123456789"))
 
 
 def is_virtual_site(name: str, residue: str) -> bool:
-    """The massless charges of four- and five-site water."""
+    """Whether this is one of the massless charges of four- and five-site water."""
     return bool(_WATER.fullmatch(residue.upper()) and _VIRTUAL_SITE.fullmatch(name.upper()))
 
 
 def _is_biological(residue: str) -> bool:
+    """Whether a residue's name, in capitals, is that of water, an amino acid or a nucleotide."""
     if _WATER.fullmatch(residue) or _FORCE_FIELD_RESIDUE.fullmatch(residue):
         return True
     # Force fields mark a chain's ends and protonation states with a fourth letter, as in NALA and LYSH.
-    names = (residue[:3], residue[1:]) if len(residue) == 4 else (residue,)
-    return any(
-        known and (known.is_amino_acid() or known.is_nucleic_acid())
-        for known in map(gemmi.find_tabulated_residue, names)
-    )
+    names = [residue[:3], residue[1:]] if len(residue) == 4 else [residue]
+    for name in names:
+        known = gemmi.find_tabulated_residue(name)
+        if known and (known.is_amino_acid() or known.is_nucleic_acid()):
+            return True
+    return False
 
 
 def element_of_atom(
-    name: str, residue: str, given: GivenElements, alone: bool = False, two_letters: bool | None = None
+    name: str, residue: str, given: GivenElements, *, alone: bool, has_two_letters: bool | None = None
 ) -> str:
-    """From a force field's name for it. It may be `alone` in its residue, and its alignment may say `two_letters`."""
+    """Return the element of an atom that has a force field's name.
+
+    The trouble is that CA may be calcium or a protein's α carbon. The rules below go from the surest to the least
+    sure, and the first that applies decides.
+
+    Args:
+        name: The atom's name.
+        residue: The name of its residue.
+        given: What the user has said about the elements.
+        alone: Whether it is the only atom of its residue, as an ion is.
+        has_two_letters: Whether the name's place in its columns says that the symbol has two letters, or None if the
+            file does not tell.
+
+    Raises:
+        InputError: The name is no element's, or may be either of two.
+    """
     letters = letters_of(name)
-    two, one = letters[:2].capitalize(), letters[:1].upper()
+    short = letters[:1].upper()  # C, for CA
+    long = letters[:2].capitalize()  # Ca, for CA
     ion = _CHARMM_IONS.get(letters.upper(), letters.capitalize())
+
+    # An ion is a residue of its own name.
     if ion in SYMBOLS and residue.upper().rstrip("+-") in (letters.upper(), name.upper().rstrip("+-")):
         return ion
 
+    # In proteins, nucleic acids and water, the first letter is the element. Selenium is a usual exception.
     in_biomolecule = _is_biological(residue.upper())
-    if in_biomolecule and one and one in _ORGANIC and two not in ("Se", *_NEVER_ORGANIC) and not two_letters:
-        return one
+    may_be_organic = short in _ORGANIC and long not in _NEVER_ORGANIC
+    if in_biomolecule and may_be_organic and long != "Se" and not has_two_letters:
+        return short
+
     if chosen := given.of_name(name):
         return chosen
-    if alone and ion in SYMBOLS and not name[-1].isdigit():  # PO4 and NH4 stand for groups
+
+    # An atom that is a residue by itself is an ion too, unless it stands for a group, as PO4 and NH4 do.
+    if alone and ion in SYMBOLS and not name[-1].isdigit():
         return ion
 
-    if len(two) < 2 or two not in SYMBOLS:
-        if one not in SYMBOLS or (one not in _ORGANIC and one not in "BF" and len(letters) > 1):
-            raise InputError(f"the atom name {name!r} names no element: give it as --elements {name}=SYMBOL")
-        return one
-    if one not in _ORGANIC or two in _NEVER_ORGANIC or in_biomolecule:
-        return two
-    if letters == two and two not in _ALSO_ATOM_TYPES:
-        return two
-    if two_letters is not None or len(letters) > 2:
-        return two if two_letters else one
+    # The first two letters are no element, so only the first can be one.
+    if len(long) < 2 or long not in SYMBOLS:
+        if short in _MAY_HAVE_A_SUFFIX or (short in SYMBOLS and len(letters) == 1):
+            return short
+        raise InputError(f"the atom name {name!r} names no element: give it as --elements {name}=SYMBOL")
+
+    # The first two letters are an element, and nothing speaks for the first alone.
+    if not may_be_organic or in_biomolecule:
+        return long
+
+    # Both readings are possible. The spelling, the columns or the length of the name may still decide.
+    if letters == long and long not in _ALSO_ATOM_TYPES:
+        return long
+    if has_two_letters is not None:
+        return long if has_two_letters else short
+    if len(letters) > 2:
+        return short
     raise InputError(
-        f"the atom name {name} in the residue {residue} may be either of two elements, {one} or {two}: "
-        f"say which with --elements {letters}={one} or {letters}={two}"
+        f"the atom name {name} in the residue {residue} may be either of two elements, {short} or {long}: "
+        f"say which with --elements {letters}={short} or {letters}={long}"
     )
 
 
 def atoms_of(symbols: Sequence[str]) -> Atoms:
-    """With no positions yet. D is hydrogen with deuterium's mass."""
+    """Return atoms of these elements, with no positions yet. D becomes hydrogen with deuterium's mass."""
     atoms = Atoms(["H" if name == "D" else name for name in symbols])
     if "D" in symbols:
         atoms.set_masses([_DEUTERIUM_MASS if name == "D" else None for name in symbols])
