@@ -1,4 +1,7 @@
-"""One rank under each task of srun, mpirun or torchrun. Plain `python attached.py` is a job of one task."""
+"""Run one rank under each task of a job that srun, mpirun or torchrun has started.
+
+Every task runs this script, as in `srun python attached.py`. Plain `python attached.py` is a job of one task.
+"""
 
 from ase import units
 from ase.build import bulk
@@ -6,10 +9,13 @@ from ase.md.verlet import VelocityVerlet
 
 import gpcalc
 
-gpcalc.attach()  # only the first task goes on from here
+# Only the first task goes on from here. The others stay in this call, and compute what the first one asks of them.
+gpcalc.attach()
 
 atoms = bulk("Si", cubic=True).repeat(4)
 atoms.rattle(0.05, seed=0)
 atoms.calc = gpcalc.GPCalculator("sevennet-0", launcher="attach")
-VelocityVerlet(atoms, units.fs).run(10)
+
+dynamics = VelocityVerlet(atoms, timestep=1 * units.fs)
+dynamics.run(10)
 print(atoms.calc.report())

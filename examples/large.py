@@ -1,4 +1,8 @@
-"""A large crystal: `python large.py 50` has a million atoms, and needs 17 GiB."""
+"""Two steps of dynamics on a large crystal of silicon.
+
+The argument is the number of cells along each side, with 8 atoms in a cell. It is 10 by default. `python large.py 50`
+has a million atoms, and needs 17 GiB.
+"""
 
 import sys
 
@@ -8,10 +12,12 @@ from ase.md.verlet import VelocityVerlet
 
 from gpcalc import GPCalculator
 
-atoms = bulk("Si", cubic=True).repeat(int(sys.argv[1]) if len(sys.argv) > 1 else 10)
+cells_per_side = int(sys.argv[1]) if len(sys.argv) > 1 else 10
+atoms = bulk("Si", cubic=True).repeat(cells_per_side)
 atoms.rattle(0.05, seed=0)
 atoms.calc = GPCalculator("sevennet-0")
 
-# A binary trajectory, seldom written: text on every step would cost more than the forces.
-VelocityVerlet(atoms, units.fs, trajectory="large.traj", loginterval=100).run(2)
+# The trajectory is binary and seldom written, since writing text on every step would cost more than the forces.
+dynamics = VelocityVerlet(atoms, timestep=1 * units.fs, trajectory="large.traj", loginterval=100)
+dynamics.run(2)
 print(atoms.calc.report())

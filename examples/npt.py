@@ -1,4 +1,4 @@
-"""Silicon at 1,000 K and 5 GPa. Run it again, also after a kill, and it goes on from its checkpoint."""
+"""Dynamics of silicon at 1,000 K and 5 GPa. Run it again, also after a kill, and it goes on from its checkpoint."""
 
 from ase import units
 from ase.build import bulk
@@ -11,7 +11,16 @@ atoms.rattle(0.1, seed=0)
 atoms.calc = GPCalculator("sevennet-0")
 
 dynamics = IsotropicMTKNPT(
-    atoms, 2 * units.fs, temperature_K=1000, pressure_au=5 * units.GPa, tdamp=50 * units.fs, pdamp=300 * units.fs
+    atoms,
+    timestep=2 * units.fs,
+    temperature_K=1000,
+    pressure_au=5 * units.GPa,
+    tdamp=50 * units.fs,  # how quickly the thermostat acts
+    pdamp=300 * units.fs,  # how quickly the barostat acts
 )
-CheckpointedRun(show_progress(dynamics), "silicon-npt", resume=True, frame_interval=20).run(100)
+show_progress(dynamics)
+
+# The folder holds the checkpoint, a trajectory with every 20th step, and a log.
+run = CheckpointedRun(dynamics, "silicon-npt", resume=True, frame_interval=20)
+run.run(100)
 print(f"{atoms.get_volume() / len(atoms):.2f} Å³ per atom; the trajectory and the log are in silicon-npt/")

@@ -9,6 +9,9 @@ from gpcalc import GPCalculator
 atoms = bulk("Si", cubic=True).repeat(4)
 atoms.rattle(0.05, seed=0)
 
-with GPCalculator("sevennet-0", launcher="ray") as atoms.calc:  # every GPU of the cluster, or else every core
-    VelocityVerlet(atoms, units.fs).run(10)
-    print(atoms.calc.report())
+# The calculator takes every GPU of the cluster, or else every core, and gives them back at the end of the block.
+with GPCalculator("sevennet-0", launcher="ray") as calc:
+    atoms.calc = calc
+    dynamics = VelocityVerlet(atoms, timestep=1 * units.fs)
+    dynamics.run(10)
+    print(calc.report())
