@@ -1,1 +1,30 @@
-"""Measurements of speed and memory. Run one as `python -m benchmarks.NAME` from the checkout."""
+"""Measurements of speed and memory. Run one as `python -m benchmarks.NAME` from the checkout.
+
+Against other packages:
+    speed.py       SevenNet against its makers' calculator: steps, fixed cost and start-up.
+    plot.py        The figure of time and memory against the number of atoms.
+    families.py    MACE and Nequix against their makers' calculators.
+    uma.py         UMA against fairchem's calculator.
+    layers.py      Attention and the feed-forward layer against plain torch.
+
+Against gpcalc itself:
+    scaling.py     More ranks, more threads, more atoms, and the driver's own work.
+    clusters.py    Ray and torchrun against a local pool.
+    overlap.py     How much of a slow exchange is hidden behind other work.
+    projection.py  What a partition for up to 1,024 ranks would look like.
+    dispersion.py  What D3 adds to a step.
+    memory.py      Memory per atom.
+    stress.py      The error of float32's stress.
+    soak.py        A long run in which ranks are killed.
+
+Of the hardware:
+    peak.py        The share of a core's peak that the kernels reach.
+    gpu.py         The GPU's tests, and its time per atom.
+    registers.py   The registers that the GPU's kernels need.
+
+Shared by those, and by the tests:
+    structures.py  Water, silicon and their like.
+    dynamics.py    The steps that are timed, and the taking of turns.
+    peer.py        Another package's calculator, in its own environment.
+    hosts.py       Several hosts on one machine.
+"""

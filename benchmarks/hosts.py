@@ -1,4 +1,13 @@
-"""Several hosts on one machine: network namespaces on one bridge, with no route out. It needs root and iproute2."""
+"""Several hosts on one machine, with no route out. It needs root and iproute2.
+
+Each host is a network namespace. A virtual cable joins it to a bridge, which lies in a namespace of its own:
+
+    host 0: "wire", 192.0.2.1 ─── "port0" ─┐
+                                           ├─ the bridge "switch"
+    host 1: "wire", 192.0.2.2 ─── "port1" ─┘
+
+The addresses are from a range that is reserved for examples. The hosts share the machine's files and cores.
+"""
 
 import contextlib
 import functools
@@ -6,90 +15,141 @@ import os
 import secrets
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Self
 
 import psutil
 
 CHECKOUT = Path(__file__).parents[1]
 
+_RAY_PORT = 6379
+_RAY_STORE_BYTES = 80_000_000  # about the least that Ray accepts
+_RAY_START_SECONDS = 200
 
-def _ip(command):
+
+def _ip(command: str) -> None:
+    """Run one of iproute2's commands."""
     subprocess.run(["ip", *command.split()], check=True, capture_output=True, text=True)
 
 
 @functools.cache
-def why_no_namespaces():
+def why_no_namespaces() -> str | None:
+    """Try to make a host. Return the reason if that fails, and None if it works."""
     try:
         with Hosts(1) as hosts:
             subprocess.run(hosts.command(0, "true"), check=True, capture_output=True, text=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        return (getattr(error, "stderr", "") or str(error)).strip()
+    except subprocess.CalledProcessError as error:
+        return (error.stderr or str(error)).strip()
+    except OSError as error:
+        return str(error)
     return None
 
 
 class Hosts:
-    def __init__(self, count):
-        label = f"gpcalc-{secrets.token_hex(4)}"
-        self._switch, self._names = f"{label}-switch", [f"{label}-{host}" for host in range(count)]
-        self.addresses = [f"192.0.2.{host + 1}" for host in range(count)]
-        self._started = []
-        self._variables = {"PYTHONPATH": str(CHECKOUT), "RAY_USAGE_STATS_ENABLED": "0"}
-        self._variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    """A context in which `count` hosts exist, numbered from zero. At its end, all that runs on them is killed."""
 
-    def __enter__(self):
+    def __init__(self, count: int) -> None:
+        label = f"gpcalc-{secrets.token_hex(4)}"  # so that several sets of hosts can exist at once
+        self._switch = f"{label}-switch"
+        self._names = [f"{label}-{host}" for host in range(count)]
+        self.addresses = [f"192.0.2.{host + 1}" for host in range(count)]
+        self._started: list[subprocess.Popen] = []
+        self._variables = {
+            "PYTHONPATH": str(CHECKOUT),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+
+    def __enter__(self) -> Self:
+        # If a command fails, the stack undoes those before it. Otherwise `__exit__` takes it over.
         with contextlib.ExitStack() as stack:
             for name in (self._switch, *self._names):
                 _ip(f"netns add {name}")
                 stack.callback(_ip, f"netns del {name}")
             _ip(f"-n {self._switch} link add name switch up type bridge")
-            for host, (name, address) in enumerate(zip(self._names, self.addresses, strict=True)):
-                _ip(f"link add wire netns {name} type veth peer name port{host} netns {self._switch}")
-                _ip(f"-n {self._switch} link set port{host} master switch up")
-                _ip(f"-n {name} address add {address}/24 dev wire")
-                _ip(f"-n {name} link set wire up")
-                _ip(f"-n {name} link set lo up")
+            for host in range(len(self._names)):
+                self._plug_in(host)
                 stack.callback(self.kill, host)
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_):
+    def _plug_in(self, host: int) -> None:
+        """Lay a host's cable to the bridge, and give the host its address and its loopback."""
+        name = self._names[host]
+        _ip(f"link add wire netns {name} type veth peer name port{host} netns {self._switch}")
+        _ip(f"-n {self._switch} link set port{host} master switch up")
+        _ip(f"-n {name} address add {self.addresses[host]}/24 dev wire")
+        _ip(f"-n {name} link set wire up")
+        _ip(f"-n {name} link set lo up")
+
+    def __exit__(self, *_: object) -> None:
         self._stack.close()
         for process in self._started:
-            process.communicate()
+            process.communicate()  # collects the killed process, and closes its pipes
 
-    def command(self, host, *words):
+    def command(self, host: int, *words: object) -> list[str]:
+        """Return the command that runs `words` on a host."""
         return ["ip", "netns", "exec", self._names[host], *map(str, words)]
 
-    def start(self, host, *words, environment=None, **options):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        variables = os.environ | self._variables | (environment or {})
-        process = subprocess.Popen(self.command(host, *words), **{"cwd": CHECKOUT, "env": variables} | pipes | options)
+    def start(
+        self, host: int, *words: object, environment: dict[str, str] | None = None, **options: Any
+    ) -> subprocess.Popen:
+        """Start a command on a host. `environment` adds variables, and `options` replace these defaults of `Popen`."""
+        defaults = {
+            "cwd": CHECKOUT,
+            "env": os.environ | self._variables | (environment or {}),
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "text": True,
+        }
+        process = subprocess.Popen(self.command(host, *words), **(defaults | options))
         self._started.append(process)
         return process
 
-    def pids(self, host):
-        """Only what was started here can be in these namespaces."""
-        return [int(pid) for pid in subprocess.check_output(["ip", "netns", "pids", self._names[host]]).split()]
+    def pids(self, host: int) -> list[int]:
+        """List the processes on a host. Only what was started here, and its children, can be among them."""
+        output = subprocess.check_output(["ip", "netns", "pids", self._names[host]])
+        return [int(pid) for pid in output.split()]
 
-    def kill(self, host):
+    def kill(self, host: int) -> None:
+        """Kill every process on a host, as if it had crashed, and any that those start meanwhile."""
         while pids := self.pids(host):
             for pid in pids:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     psutil.Process(pid).kill()
 
-    def cut(self, host):
-        """Its packets vanish, and nobody is told."""
+    def cut(self, host: int) -> None:
+        """Pull a host's cable out of the bridge. Its packets vanish, and nobody is told."""
         _ip(f"-n {self._switch} link set port{host} nomaster")
 
-    def start_ray(self, cpus, scratch, environment=None):
-        """A head on the first host, and a node on each of the others. Returns the cluster's address."""
-        ray, head = [sys.executable, "-m", "ray.scripts.scripts", "start"], f"{self.addresses[0]}:6379"
+    def start_ray(self, cpus: Sequence[int], scratch: str | Path, environment: dict[str, str] | None = None) -> str:
+        """Start Ray's head on the first host and a node on each of the others, and return the cluster's address.
 
-        head_options = "--head", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={scratch}"
-        for host, count in enumerate(cpus):  # in turn: nodes that share a file system race for their sockets' names
-            words = *ray, *([f"--address={head}"] if host else head_options), "--object-store-memory=80000000"
-            words += f"--node-ip-address={self.addresses[host]}", f"--num-cpus={count}"
-            with (path := Path(scratch, "start.log")).open("w") as log:
-                if self.start(host, *words, environment=environment, stdout=log, stderr=log).wait(200):
-                    raise RuntimeError(path.read_text())
+        Args:
+            cpus: The number of cores that each host offers.
+            scratch: A folder for Ray's files.
+            environment: Further variables for the nodes.
+        """
+        head = f"{self.addresses[0]}:{_RAY_PORT}"
+        log_path = Path(scratch, "start.log")
+        # They start one after the other, since nodes that share a file system race for their sockets' names.
+        for host, count in enumerate(cpus):
+            command = [sys.executable, "-m", "ray.scripts.scripts", "start"]
+            if host == 0:
+                command += ["--head", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={scratch}"]
+            else:
+                command += [f"--address={head}"]
+            command += [
+                f"--object-store-memory={_RAY_STORE_BYTES}",
+                f"--node-ip-address={self.addresses[host]}",
+                f"--num-cpus={count}",
+            ]
+            with log_path.open("w") as log:
+                process = self.start(host, *command, environment=environment, stdout=log, stderr=log)
+                status = process.wait(_RAY_START_SECONDS)
+            if status != 0:
+                raise RuntimeError(log_path.read_text())
         return head

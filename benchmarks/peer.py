@@ -1,50 +1,106 @@
-"""Another calculator, run in its own environment and timed on request."""
+"""Another package's calculator, called the peer, which runs in its own environment and is timed on request.
 
+`PeerRun` starts this file as a script under the peer's Python, and they exchange pickles over its standard input and
+output:
+
+    to the peer                                        its answer
+    (package, model, atoms as a dict, warm-up steps)   the forces on those atoms, once it has warmed up
+    a number of steps, as often as wanted              the seconds per step
+
+The peer's environment need not have gpcalc, so this file must not import it.
+"""
+
+import argparse
 import os
 import pickle
 import subprocess
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
-# glibc then keeps freed memory, which makes the makers' code up to three times faster.
+if TYPE_CHECKING:
+    from ase import Atoms
+
+# With these, glibc keeps freed memory, which makes the makers' code up to three times faster.
 BEST_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 CHECKOUT = Path(__file__).parents[1]
 
 
-def add_argument(parser, required=True):
+def add_argument(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    """Give a benchmark the option --peer."""
     parser.add_argument("--peer", required=required, help="the python of an environment with sevenn==0.13.0")
 
 
 class PeerRun:
-    """Like `dynamics.Run`, in another process."""
+    """Like `dynamics.Run`, but in another process, which is killed at the end of a `with` block.
 
-    def __init__(self, python, model, atoms, warm_up=2, package="sevenn", cores=None):
-        lean = package.endswith("checkpointing")  # its memory is compared too, which that setting would raise
-        environment = ({} if lean else BEST_MALLOC) | ({"OMP_NUM_THREADS": str(cores)} if cores else {})
-        if package == "symmetrix":  # it asks for this
-            environment |= {"OMP_PROC_BIND": "spread", "OMP_PLACES": "threads"}
-        command = [python, "-W", "ignore", "-m", "benchmarks.peer"]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(command, cwd=CHECKOUT, env=os.environ | environment, **pipes)
+    Args:
+        python: The interpreter of the peer's environment.
+        model: A name or a path that the peer knows.
+        atoms: The structure to start from.
+        warm_up: Evaluations that are not timed. The one for `first_forces` counts among them.
+        package: "sevenn", "mace", "symmetrix", "nequix", or "fairchem" followed by a setting from uma.py.
+        cores: The peer's number of threads. By default it chooses.
+
+    Attributes:
+        first_forces: The peer's forces on `atoms`, as nested lists, which do not depend on NumPy's version.
+    """
+
+    def __init__(
+        self,
+        python: str,
+        model: str | Path,
+        atoms: "Atoms",
+        warm_up: int = 2,
+        package: str = "sevenn",
+        cores: int | None = None,
+    ) -> None:
+        self.process = subprocess.Popen(
+            [python, "-W", "ignore", "-m", "benchmarks.peer"],
+            cwd=CHECKOUT,
+            env=_environment(package, cores),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
         self.first_forces = self._ask((package, str(model), atoms.todict(), warm_up))
 
-    def _ask(self, request):
+    def _ask(self, request: object) -> Any:
         pickle.dump(request, self.process.stdin)
         self.process.stdin.flush()
         return pickle.load(self.process.stdout)
 
-    def time(self, steps):
+    def time(self, steps: int) -> float:
+        """Let the peer take some more steps, and return the seconds per step."""
         return self._ask(steps)
 
-    def __enter__(self):
+    def peak_memory(self) -> int:
+        """Return the largest resident size that the peer has had, in bytes. It needs Linux."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        kilobytes = status.split("VmHWM:")[1].split()[0]
+        return 1024 * int(kilobytes)
+
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self.process.kill()
         self.process.communicate()
 
 
-def _calculator(package, model):
+def _environment(package: str, cores: int | None) -> dict[str, str]:
+    """Return the variables under which a peer does best."""
+    environment = dict(os.environ)
+    if not package.endswith("checkpointing"):  # that setting's memory is compared too, which these would raise
+        environment |= BEST_MALLOC
+    if cores:
+        environment["OMP_NUM_THREADS"] = str(cores)
+    if package == "symmetrix":  # it asks for these
+        environment |= {"OMP_PROC_BIND": "spread", "OMP_PLACES": "threads"}
+    return environment
+
+
+def _calculator(package: str, model: str) -> Any:
+    """Make the peer's calculator. Each environment has only its own package, so the imports are here."""
     if package == "sevenn":
         from sevenn.calculator import SevenNetCalculator
 
@@ -60,29 +116,40 @@ def _calculator(package, model):
     if package.startswith("fairchem"):
         from tests.models.uma.seeded import makers_calculator
 
-        lean = package.endswith("checkpointing")
-        fast = {"merge_mole": not lean, "compile": package.endswith("compiled")}
-        return makers_calculator(model, "omat", "float32", activation_checkpointing=lean, **fast)
+        checkpointing = package.endswith("checkpointing")
+        return makers_calculator(
+            model,
+            "omat",
+            "float32",
+            activation_checkpointing=checkpointing,
+            merge_mole=not checkpointing,
+            compile=package.endswith("compiled"),
+        )
     from nequix.calculator import NequixCalculator
 
     return NequixCalculator(model_path=model, backend="jax", use_kernel=False)
 
 
-def _serve():
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # native code prints too
+def _serve() -> None:
+    """Answer a `PeerRun`'s requests, until it kills this process."""
+    # The pipe is kept for the answers alone. All that is printed, by native code too, goes to standard error.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
     from ase import Atoms
 
     from benchmarks.dynamics import Run
 
-    package, model, atoms, warm_up = pickle.load(sys.stdin.buffer)
-    atoms, calc = Atoms.fromdict(atoms), _calculator(package, model)
+    package, model, atoms_as_dict, warm_up = pickle.load(sys.stdin.buffer)
+    atoms = Atoms.fromdict(atoms_as_dict)
+    calc = _calculator(package, model)
     answer = calc.get_forces(atoms).tolist()
-    run = Run(atoms, calc, warm_up - 1)
+    run = Run(atoms, calc, warm_up=warm_up - 1)
     while True:
-        pickle.dump(answer, replies)
-        replies.flush()
-        answer = run.time(pickle.load(sys.stdin.buffer))
+        pickle.dump(answer, answers)
+        answers.flush()
+        steps = pickle.load(sys.stdin.buffer)
+        answer = run.time(steps)
 
 
 if __name__ == "__main__":

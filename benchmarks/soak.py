@@ -1,4 +1,7 @@
-"""Hot dynamics with ranks killed at random moments must be bit-identical to an undisturbed run."""
+"""Check that hot dynamics, with ranks killed at random moments, are bit-identical to an undisturbed run.
+
+Neither run may leak memory or file descriptors. The exit status says whether all of this holds.
+"""
 
 import argparse
 import contextlib
@@ -6,6 +9,7 @@ import hashlib
 import sys
 import threading
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -15,49 +19,101 @@ from ase.md.langevin import Langevin
 from benchmarks.structures import heat, silicon
 from gpcalc import GPCalculator, GPCalcWarning
 
-_LEEWAY = 1.05  # for memory, between the first and last quarters of a run
+_KELVIN = 3000
+_RANKS = 2
+_STEPS_BETWEEN_KILLS = 3  # at least, so that each kill is seen as a restart of its own
+_LATEST_KILL = 0.04  # seconds into a step
+_MEMORY_LEEWAY = 1.05  # between the first and the last quarter of a run
 
 
-def kill(pid):
+class Usage(NamedTuple):
+    """Of the driver and its ranks together."""
+
+    memory: float  # resident bytes
+    descriptors: float
+
+
+class Outcome(NamedTuple):
+    digest: bytes  # of every step's positions and forces
+    healthy: bool  # every kill was seen, and nothing leaked
+
+
+def kill(pid: int) -> None:
+    """Kill a rank, unless it has ended and its number has gone to another process."""
     with contextlib.suppress(psutil.NoSuchProcess):
         rank = psutil.Process(pid)
         if rank.ppid() == psutil.Process().pid:
             rank.kill()
 
 
-def run(steps, kills):
-    """A digest of every step's positions and forces, and whether every kill was seen and resources stayed flat."""
-    rng, digest, samples = np.random.default_rng(0), hashlib.sha256(), []
-    fatal_steps = set(3 * rng.choice(steps // 3 - 1, kills, replace=False))
-    atoms, driver = heat(silicon(3), 3000), psutil.Process()
-    with GPCalculator(workers=2) as atoms.calc:
-        options = {"temperature_K": 3000, "friction": 0.05, "fixcm": False, "rng": np.random.default_rng(1)}
-        dynamics = Langevin(atoms, 2 * units.fs, **options)
+def current_usage() -> Usage:
+    driver = psutil.Process()
+    processes = [driver, *driver.children()]
+    return Usage(
+        memory=sum(process.memory_info().rss for process in processes),
+        descriptors=sum(process.num_fds() for process in processes),
+    )
+
+
+def median_usage(samples: list[Usage]) -> Usage:
+    memory, descriptors = np.median(samples, axis=0)
+    return Usage(memory=memory, descriptors=descriptors)
+
+
+def run(steps: int, kills: int) -> Outcome:
+    """Take `steps` steps, and kill a rank during `kills` of them."""
+    rng = np.random.default_rng(0)  # for the kills; the dynamics have their own
+    chances = steps // _STEPS_BETWEEN_KILLS - 1
+    fatal_steps = set(_STEPS_BETWEEN_KILLS * rng.choice(chances, kills, replace=False))
+    digest = hashlib.sha256()
+    samples = []
+
+    atoms = heat(silicon(3), _KELVIN)
+    with GPCalculator(workers=_RANKS) as calc:
+        atoms.calc = calc
+        dynamics = Langevin(
+            atoms,
+            timestep=2 * units.fs,
+            temperature_K=_KELVIN,
+            friction=0.05,
+            fixcm=False,
+            rng=np.random.default_rng(1),
+        )
         for step in range(steps):
             if step in fatal_steps:
-                victim = atoms.calc.report().ranks[rng.integers(2)].pid
-                threading.Timer(rng.uniform(0, 0.04), kill, [victim]).start()
+                victim = calc.report().ranks[rng.integers(_RANKS)].pid
+                threading.Timer(rng.uniform(0, _LATEST_KILL), kill, args=[victim]).start()
             dynamics.step()
             digest.update(atoms.positions.tobytes() + atoms.get_forces().tobytes())
             with contextlib.suppress(psutil.Error):  # a rank may have just been killed
-                everyone = [driver, *driver.children()]
-                samples.append([sum(p.memory_info().rss for p in everyone), sum(p.num_fds() for p in everyone)])
-        restarts = atoms.calc.report().restarts
+                samples.append(current_usage())
+        restarts = calc.report().restarts
+
     quarter = len(samples) // 4
-    early, late = np.median(samples[:quarter], axis=0), np.median(samples[-quarter:], axis=0)
+    early = median_usage(samples[:quarter])
+    late = median_usage(samples[-quarter:])
     print(
-        f"{steps} steps, {kills} kills, {restarts} restarts: memory {early[0] / 1e6:.0f} → {late[0] / 1e6:.0f} MB, "
-        f"descriptors {early[1]:.0f} → {late[1]:.0f}, digest {digest.hexdigest()[:16]}"
+        f"{steps} steps, {kills} kills, {restarts} restarts: "
+        f"memory {early.memory / 1e6:.0f} → {late.memory / 1e6:.0f} MB, "
+        f"descriptors {early.descriptors:.0f} → {late.descriptors:.0f}, digest {digest.hexdigest()[:16]}"
     )
-    return digest.digest(), restarts == kills and late[0] < _LEEWAY * early[0] and late[1] <= early[1]
+    nothing_leaked = late.memory < _MEMORY_LEEWAY * early.memory and late.descriptors <= early.descriptors
+    return Outcome(digest=digest.digest(), healthy=restarts == kills and nothing_leaked)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--kills", type=int, default=20)
     args = parser.parse_args()
-    warnings.simplefilter("ignore", GPCalcWarning)
-    (calm, calm_is_flat), (disturbed, disturbed_is_flat) = run(args.steps, 0), run(args.steps, args.kills)
-    print("bit-identical" if calm == disturbed else "DIFFERENT")
-    sys.exit(0 if calm == disturbed and calm_is_flat and disturbed_is_flat else 1)
+    warnings.simplefilter("ignore", GPCalcWarning)  # each restart warns
+
+    calm = run(args.steps, kills=0)
+    disturbed = run(args.steps, kills=args.kills)
+    identical = calm.digest == disturbed.digest
+    print("bit-identical" if identical else "DIFFERENT")
+    sys.exit(0 if identical and calm.healthy and disturbed.healthy else 1)
+
+
+if __name__ == "__main__":
+    main()
