@@ -21,6 +21,8 @@ from benchmarks.structures import water
 from gpcalc import GPCalculator
 from gpcalc.backends.radial_tables import RadialTables
 from gpcalc.catalogue.source import resolve_model
+from gpcalc.kernels.cpu.compiler import vector_lanes
+from gpcalc.kernels.signature import dtype_name
 from gpcalc.models.load import load_model
 
 
@@ -49,13 +51,16 @@ def first_use(model):
 def table_sizes(model):
     """The 20 elements are those, of 200 random choices, whose pairs have the most distinct radii."""
     for dtype in (torch.float32, torch.float64):
-        network, rng = load_model(resolve_model(model), dtype), np.random.default_rng(0)
+        network = load_model(resolve_model(model), dtype)
+        lanes = vector_lanes(dtype_name(dtype))
+        rng = np.random.default_rng(0)
         radii = np.array(network.blocks[0].radial.transform.radii)
         choices = [rng.choice(network.elements, 20, replace=False).tolist() for _ in range(200)]
         twenty = max(choices, key=lambda numbers: len(np.unique((radii[numbers] + radii[numbers, None]).round(6))))
         for elements in (twenty, network.elements):
-            started, blocks = time.perf_counter(), [*network.blocks, network.densities]
-            tables = [RadialTables(b.convolution, b.radial, b.table_limits).table(elements) for b in blocks]
+            started = time.perf_counter()
+            blocks = [*network.blocks, network.densities]
+            tables = [RadialTables(b.convolution, b.radial, b.table_limits, lanes).table(elements) for b in blocks]
             print(
                 f"{len(elements)} elements, {dtype}: {sum(table.nbytes for table in tables) / 1e6:.0f} MB of tables, "
                 f"of order {[table.order for table in tables]}, in {time.perf_counter() - started:.0f} s"

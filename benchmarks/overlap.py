@@ -32,7 +32,8 @@ class Switchable(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.inner = load_model(resolve_model("sevennet-0"), torch.float32)
-        self.cutoff, self.elements = self.inner.cutoff, self.inner.elements
+        self.cutoff = self.inner.cutoff
+        self.elements = self.inner.elements
 
     def forward(self, graph):
         if not graph.info["overlap"]:
@@ -43,7 +44,9 @@ class Switchable(torch.nn.Module):
 
 
 def start_on(hosts, calc):
-    places, popen = iter(range(2)), subprocess.Popen
+    """Start the calculator's two ranks, one in each namespace."""
+    places = iter(range(2))
+    popen = subprocess.Popen
 
     def in_namespace(command, env, **options):
         return popen(hosts.command(next(places), *command), env=env | {"GLOO_SOCKET_IFNAME": "wire"}, **options)

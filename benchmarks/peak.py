@@ -12,18 +12,20 @@ from benchmarks.structures import water
 from gpcalc import GPCalculator
 from gpcalc.catalogue.source import resolve_model
 from gpcalc.kernels.cpu.builder import Variable
-from gpcalc.kernels.cpu.compiler import load_kernel
+from gpcalc.kernels.cpu.compiler import load_kernel, vector_lanes
 from gpcalc.kernels.cpu.target import host_target
 from gpcalc.models.load import load_model
 
-CHAINS, SPLINE_ORDER = 12, 4
+CHAINS = 12  # enough to hide the latency of a multiply-add
+SPLINE_ORDER = 4
 
 
 def generate_peak(code, _):
-    count, memory = code.integer_argument(), code.pointer_argument()
+    """Independent chains of multiply-adds, which touch no memory."""
+    memory = code.array("memory", code.lanes)
     factor = memory.load(0, code.lanes)
     sums = [Variable(factor * chain) for chain in range(CHAINS)]
-    with code.loop(0, count):
+    with code.loop(0, code.count):
         for running in sums:
             running.set(code.fma(running.get(), factor, factor))
     for running in sums:
@@ -31,10 +33,12 @@ def generate_peak(code, _):
 
 
 def peak_rate(count=20_000_000):
-    kernel, memory = load_kernel(generate_peak, "float32"), np.full(16, 0.5, np.float32)
+    """Multiply-adds per second."""
+    lanes = vector_lanes("float32")
+    kernel = load_kernel(generate_peak, "float32").bind(memory=np.full(lanes, 0.5, np.float32))
     started = time.perf_counter()
-    kernel.call(count, memory.ctypes.data)
-    return count * CHAINS * (host_target().vector_bytes // 4) / (time.perf_counter() - started)
+    kernel(0, count)
+    return count * CHAINS * lanes / (time.perf_counter() - started)
 
 
 def multiply_adds(name):
@@ -49,7 +53,10 @@ def multiply_adds(name):
             angular = 2 * coupled.any(axis=2).sum() + features if path.degree else 0
             reverse = 2 * (SPLINE_ORDER - 1) + angular + features * (2 if index else 1) + 1
             per_edge += spec.channels(path) * (forward + reverse)
-        for linear, uses in [(block.after, 2), (block.skip, 2), (block.before, 3)][: 3 if index else 1]:
+        linears = [(block.after, 2)]  # with how often each runs in a step
+        if index > 0:  # in the first block the other two are tables
+            linears += [(block.skip, 2), (block.before, 3)]
+        for linear, uses in linears:
             sizes = [linear.spec.inputs[source].irrep.size for source, _ in linear.spec.pairs]
             per_atom += uses * sum(size * matrix.numel() for size, matrix in zip(sizes, linear.matrices, strict=True))
     return per_edge, per_atom
@@ -58,19 +65,23 @@ def multiply_adds(name):
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     for name in ("sevennet-0", "sevennet-l3i5"):
-        (per_edge, per_atom), rows = multiply_adds(name), []
+        per_edge, per_atom = multiply_adds(name)
+        rows = []
         with GPCalculator(name, workers=1, threads=1) as calc:
             run = Run(water(6), calc)
             for _ in range(30):
-                (before,), peak, step = calc.report().ranks, peak_rate(), run.time(1)
+                (before,) = calc.report().ranks
+                peak = peak_rate()
+                step = run.time(1)
                 (after,) = calc.report().ranks
-                kernels, dense = (after.seconds[phase] - before.seconds[phase] for phase in ("kernels", "dense"))
-                shares = per_edge * after.edges / kernels / peak, per_atom * after.owned / dense / peak
-                rows.append((peak, *shares, kernels / step, dense / step))
-        peak, *shares = map(median, zip(*rows, strict=True))
+                kernels = after.seconds["kernels"] - before.seconds["kernels"]
+                dense = after.seconds["dense"] - before.seconds["dense"]
+                kernel_rate = per_edge * after.edges / kernels
+                dense_rate = per_atom * after.owned / dense
+                rows.append((peak, kernel_rate / peak, dense_rate / peak, kernels / step, dense / step))
+        peak, kernels_of_peak, dense_of_peak, kernels_of_step, dense_of_step = map(median, zip(*rows, strict=True))
         print(
             f"{name}: {per_edge:,} multiply-adds per edge, {per_atom:,} per atom; peak {peak / 1e9:.0f} G/s on "
-            "{}; convolution {:.0%} of it, dense layers {:.0%}; they take {:.0%} and {:.0%} of a step".format(
-                host_target().name, *shares
-            )
+            f"{host_target().name}; convolution {kernels_of_peak:.0%} of it, dense layers {dense_of_peak:.0%}; "
+            f"they take {kernels_of_step:.0%} and {dense_of_step:.0%} of a step"
         )

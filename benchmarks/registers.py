@@ -15,11 +15,12 @@ from gpcalc.catalogue.source import resolve_model
 from gpcalc.kernels.gpu.attention import generate_attention, generate_attention_reverse
 from gpcalc.kernels.gpu.compiler import OPTIONS, Kernel
 from gpcalc.kernels.gpu.contraction import generate_contraction
-from gpcalc.kernels.gpu.convolution import generate_forward, generate_records, generate_reverse
+from gpcalc.kernels.gpu.convolution import generate_convolution, generate_convolution_reverse, generate_records
 from gpcalc.kernels.gpu.pairs import generate_pair_sum
-from gpcalc.kernels.ops import pairs
 from gpcalc.kernels.ops.attention import AttentionSpec
+from gpcalc.models.dispersion import sweeps
 from gpcalc.models.load import load_model
+from gpcalc.nn.equivariant.contraction import Contraction
 from gpcalc.nn.equivariant.interaction import Interaction
 
 ARCHITECTURES = (80, 90)
@@ -38,7 +39,7 @@ def usage(kernel, architecture):
 
 
 def _usage(code, function, architecture):
-    source = triton.compiler.ASTSource(function, code.signature)
+    source = triton.compiler.ASTSource(function, code.argument_types)
     compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), OPTIONS)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
@@ -50,22 +51,26 @@ def _usage(code, function, architecture):
 
 def kernels_of(model, dtype):
     """(name, kernel) for each distinct kernel, as a GPU gets it."""
-    order, wanted = ORDERS[dtype], {}
+    order = ORDERS[dtype]
+    wanted = {}
     for block in (layer for layer in model.modules() if isinstance(layer, Interaction)):
         spec = block.convolution
-        wanted[generate_forward, spec, order] = "convolution"
-        wanted[generate_reverse, spec, order, not isinstance(block.entry, torch.nn.Embedding)] = "convolution reverse"
+        wanted[generate_convolution, spec, order] = "convolution"
+        wanted[generate_convolution_reverse, spec, order, not isinstance(block.entry, torch.nn.Embedding)] = (
+            "convolution reverse"
+        )
         for reverse in (False, True):
             wanted[generate_records, spec.max_degree, order, reverse] = "edge records"
-            if block.product is not None:
-                wanted[generate_contraction, block.product.spec, reverse] = "contraction" + " reverse" * reverse
+    for contraction in (layer for layer in model.modules() if isinstance(layer, Contraction)):
+        wanted[generate_contraction, contraction.spec, False] = "contraction"
+        wanted[generate_contraction, contraction.spec, True] = "contraction reverse"
     return [(name, Kernel(generator, dtype, description, False)) for (generator, *description), name in wanted.items()]
 
 
 def other_kernels(dtype):
     spec = AttentionSpec(heads=8, key_width=16, value_width=16)
     wanted = [("attention", generate_attention, spec), ("attention reverse", generate_attention_reverse, spec)]
-    sums = [pairs.Coordination(21.0), pairs.Attraction(21.0, 2.0), pairs.CoordinationForce(21.0)]
+    sums = [sweeps.coordination_sum(21.0), sweeps.attraction_sum(21.0, 2.0), sweeps.coordination_force_sum(21.0)]
     wanted += [("dispersion", generate_pair_sum, spec) for spec in sums if dtype == "float64"]
     return [(name, Kernel(generator, dtype, [spec], False)) for name, generator, spec in wanted]
 

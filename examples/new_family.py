@@ -75,7 +75,7 @@ def build_toy(contents, options):
         cutoff=cutoff,
         elements=contents["elements"],
         blocks=[block],
-        readout=Readout(gate, Linear(LinearSpec(features, scalars(1)), [readout])),
+        readout=Readout([gate], Linear(LinearSpec(features, scalars(1)), [readout])),
         scale=torch.ones(len(slots)),
         shift=torch.zeros(len(slots)),
     )

@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpcalc.backends.choice import make_workspace
 from gpcalc.domain.halo_plan import HaloPlan
 from gpcalc.graph.graph import Graph
 from gpcalc.graph.halo import Halo
-from gpcalc.graph.workspace import Workspace
 from gpcalc.transport.link import Link
 
 
 def graph_of(degrees, senders, vectors=None, fused=True, threads=1, interior=0):
     """A one-rank graph with any edges at all."""
-    atoms, workspace = len(degrees), Workspace(fused, threads)
+    atoms, workspace = len(degrees), make_workspace(fused, threads)
     halo = Halo(HaloPlan(atoms, interior, np.empty(0, np.int64), [0], [0]), Link(None, workspace.meter), workspace)
     starts, senders = torch.tensor([0, *np.cumsum(degrees)]).long(), torch.as_tensor(senders).int()
     shifts = torch.arange(len(senders))[:, None].expand(-1, 3)  # they tell repeated edges apart

@@ -1,29 +1,39 @@
-"""The one place where a back end is chosen."""
-
-from functools import partial
+"""The one place where a back end is chosen. Everything else gets its back end from here."""
 
 import torch
 
-from gpcalc.backends.gpu.search import find_pairs_on
-from gpcalc.domain.search import find_pairs
+from gpcalc.backends.base import Backend
+from gpcalc.backends.cpu.backend import CpuBackend
+from gpcalc.backends.fuser import BackendFuser
+from gpcalc.backends.gpu.backend import GpuBackend
 from gpcalc.domain.subdomain import Peers
-from gpcalc.graph.geometry import FusedGeometry, Geometry, PlainGeometry
-from gpcalc.graph.workspace import CPU, Workspace, runs_triton
+from gpcalc.graph.geometry import Geometry, PlainGeometry
+from gpcalc.graph.workspace import CPU, Workspace
+from gpcalc.kernels.gpu.compiler import interpreting
 from gpcalc.runtime.meter import Meter
 from gpcalc.transport.link import Link
 
 
+def backend_for(device: torch.device) -> Backend:
+    """Under Triton's interpreter a CPU takes a GPU's paths too, which is how they are tested without one."""
+    if device.type == "cpu" and not interpreting():
+        return CpuBackend()
+    return GpuBackend()
+
+
 def make_workspace(fused: bool, threads: int = 1, meter: Meter | None = None, device: torch.device = CPU) -> Workspace:
-    return Workspace(fused, threads, meter, device)
+    """A workspace whose layers, if `fused`, run on the back end of `device`."""
+    return Workspace(BackendFuser(backend_for(device)), fused, threads, meter or Meter(), device)
 
 
 def make_geometry(cutoff: float, dtype: torch.dtype, workspace: Workspace) -> Geometry:
-    if workspace.fused and not runs_triton(workspace.device):
-        return FusedGeometry(cutoff, dtype, workspace)
-    return PlainGeometry(cutoff, dtype, workspace.device)
+    """What turns positions into edges, and their gradients into forces."""
+    if not workspace.fused:
+        return PlainGeometry(cutoff, dtype, workspace.device)
+    return backend_for(workspace.device).geometry(cutoff, dtype, workspace)
 
 
 def make_peers(link: Link, workspace: Workspace) -> Peers:
-    on_threads = partial(find_pairs, map_chunks=workspace.team.map)
-    search = partial(find_pairs_on, workspace.device) if runs_triton(workspace.device) else on_threads
+    """What building a subdomain needs: a way to reach the other ranks, and a neighbour search."""
+    search = backend_for(workspace.device).search(workspace)
     return Peers(link.rank, link.size, link.all_to_all, search)

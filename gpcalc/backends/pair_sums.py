@@ -1,149 +1,89 @@
 """Sums over all pairs within a wide cutoff, in float64. Pairs are streamed from cells, and never stored."""
 
 from collections.abc import Callable
-from functools import partial, reduce
-from operator import add
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpcalc.backends.columns import Columns, expand_runs
-from gpcalc.backends.gpu import tiles
-from gpcalc.backends.gpu.selfcheck import checked, sample
-from gpcalc.graph.workspace import Workspace, runs_triton
-from gpcalc.kernels.cpu import compiler as cpu
-from gpcalc.kernels.cpu.pairs import generate_pair_sum as generate_for_cpu
-from gpcalc.kernels.cpu.target import host_target
-from gpcalc.kernels.expression import Expr, symbol, walk
-from gpcalc.kernels.gpu import compiler as gpu
-from gpcalc.kernels.gpu.pairs import generate_pair_sum as generate_for_gpu
-from gpcalc.kernels.gpu.source import WARP
-from gpcalc.kernels.ops.convolution import VECTOR
-from gpcalc.kernels.ops.pairs import INSIDE, SQUARE, PairSum
-from gpcalc.runtime.team import Member
+from gpcalc.backends.choice import backend_for
+from gpcalc.backends.columns import Columns
+from gpcalc.backends.plain_pair_sum import PLAIN_LANES, PairOperands, plain_pair_sum
+from gpcalc.graph.workspace import Workspace
+from gpcalc.kernels.ops.pairs import PairSum
+from gpcalc.nn.recompute import tiles
 
 _DIVISIONS = 5  # columns that the reach spans; more would fit the sphere better, and make runs shorter
-_PAIRS_PER_THREAD, _PAIRS_ON_A_GPU = 1 << 10, 1 << 19  # of a receiver and an element, whose own values exist at once
-_PLAIN_SITES = 1024
-_OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    "add": lambda *terms: reduce(add, terms),
-    "mul": torch.mul,
-    "reciprocal": torch.reciprocal,
-    "rsqrt": torch.rsqrt,
-    "saturate": partial(torch.clamp, min=0, max=1),
-    "sigmoid": torch.sigmoid,
-}
+_LEAST_GROUPS = 8  # in a batch
 
 
-class _Operands(NamedTuple):
-    """In the kernels' order. `kernels.cpu.pairs` gives the shapes."""
+class _Batch(NamedTuple):
+    """The groups of receivers that one launch takes."""
 
-    runs: Tensor
-    site_atoms: Tensor
-    kinds: Tensor
-    centres: Tensor
-    sites: Tensor
-    owns: Tensor
-    others: Tensor
-
-    def results(self, spec: PairSum) -> Tensor:
-        return self.sites.new_zeros(len(self.runs), len(spec.terms()), self.centres.shape[2])
-
-    def counts(self) -> tuple[int, int, int]:
-        return len(self.runs), self.runs.shape[1], self.owns.shape[1]
-
-
-def _plain(spec: PairSum, operands: _Operands) -> Tensor:
-    results, terms = operands.results(spec), spec.terms()
-    for runs, centres, owns, sums in zip(operands.runs, operands.centres, operands.owns, results, strict=True):
-        for places in expand_runs(runs[None])[1].split(_PLAIN_SITES):
-            atoms = operands.site_atoms[places]
-            vectors = operands.sites[places, :, None] - centres  # [site, axis, lane]
-            square = vectors.square().sum(dim=1)
-            inside = (square > 0) & (square <= spec.cutoff**2)
-            values: dict[Expr, Tensor] = {SQUARE: square + ~inside, INSIDE: inside.double()}
-            values |= zip(VECTOR, vectors.unbind(1), strict=True)
-            for kind, columns in (("own", owns[operands.kinds[atoms]]), ("other", operands.others[atoms, :, None])):
-                values |= {symbol(kind, k): column for k, column in enumerate(columns.unbind(1))}
-            for node in walk(terms):
-                if node.op == "constant":
-                    values[node] = torch.tensor(node.value, dtype=torch.float64)
-                elif node not in values:
-                    values[node] = _OPERATIONS[node.op](*(values[argument] for argument in node.args))
-            sums += torch.stack([values[term].sum(dim=0) for term in terms])
-    return results
-
-
-def _on_gpu(spec: PairSum, operands: _Operands) -> Tensor:
-    results = operands.results(spec)
-    gpu.load_kernel(generate_for_gpu, "float64", spec)(*operands.counts(), *operands, results)
-    return results
-
-
-def _trial(spec: PairSum, like: Tensor, form: Callable[[PairSum, _Operands], Tensor]) -> list[Tensor]:
-    indices = [torch.tensor([[[0, 2], [3, 4]]], dtype=torch.int32), torch.tensor([1, 0, 0, 1]), torch.tensor([1, 0])]
-    shapes = (1, 3, WARP), (4, 3), (1, 2, spec.own_columns, WARP), (2, spec.other_columns)
-    centres, sites, owns, others = (sample(like, *shape, seed=seed).abs() for seed, shape in enumerate(shapes))
-    reals = [centres * spec.cutoff / 2, sites * spec.cutoff / 2, owns + spec.cutoff / 2, others]
-    return list(form(spec, _Operands(*(tensor.to(like.device) for tensor in indices + reals))).unbind(1))
-
-
-def _on_cpu(workspace: Workspace, spec: PairSum, operands: _Operands) -> Tensor:
-    results, kernel = operands.results(spec), cpu.load_kernel(generate_for_cpu, "float64", spec).call
-
-    def sweep(_: Member, groups: range) -> None:
-        own = {name: getattr(operands, name)[groups.start : groups.stop] for name in ("runs", "centres", "owns")}
-        part = operands._replace(**own)
-        kernel(*part.counts(), *map(Tensor.data_ptr, part), results[groups.start].data_ptr())
-
-    workspace.team.run(sweep, workspace.team.split(range(len(results)), grain=2, longest=len(results)))
-    return results
+    members: Tensor  # [groups, lanes], indices of sorted sites
+    runs: Tensor  # [groups, runs, 2]
 
 
 class PairSweeps:
-    """Receivers go in groups, one for each lane, that lie together in one column."""
+    """Sums over the pairs of one set of positions.
+
+    Sites are sorted into columns. Receivers that follow each other in one column make a group, with one receiver in
+    each lane of a vector. They lie so close together that they share one list of nearby senders.
+    """
 
     def __init__(
         self,
-        sites: Tensor,  # [sites, 3]
-        site_atoms: Tensor,
+        sites: Tensor,  # [sites, 3], the positions of all atoms and periodic images within reach
+        site_atoms: Tensor,  # [sites]
         own_sites: Tensor,  # [receivers]; there must be some
         kinds: Tensor,  # [atoms]
         kind_count: int,
         reach: float,
         workspace: Workspace,
     ) -> None:
-        self._workspace, self._kinds, self._receivers = workspace, kinds, len(own_sites)
-        self._triton = runs_triton(sites.device)
-        lanes = host_target().vector_bytes // 8 if workspace.fused and not self._triton else WARP
-        pairs = _PAIRS_ON_A_GPU if self._triton else _PAIRS_PER_THREAD * workspace.team.size
+        self._workspace = workspace
+        self._kinds = kinds
+        self._receivers = len(own_sites)
+        self._kernels = backend_for(workspace.device).pair_kernels(workspace)
+        if not workspace.fused:
+            self._kernels = self._kernels._replace(lanes=PLAIN_LANES, sum=plain_pair_sum)
+
         columns = Columns(sites, reach, _DIVISIONS)
-        self._sites, self._site_atoms = sites[columns.order], site_atoms[columns.order]
-
-        places = columns.places(own_sites).sort().values
-        column, serial = columns.column(places), torch.arange(len(places), device=sites.device)
-        (firsts,) = ((serial - torch.searchsorted(column, column)) % lanes == 0).nonzero(as_tuple=True)
-        lasts = torch.cat([firsts[1:], serial[-1:] + 1]) - 1
-        # A group that is not full repeats its last member.
-        members = places[torch.minimum(firsts[:, None] + torch.arange(lanes, device=sites.device), lasts[:, None])]
-        parts = [members[rows] for rows in tiles(range(len(members)), max(pairs // (kind_count * lanes), 8))]
-        self._batches = [(part, columns.runs(part[:, 0], part[:, -1])) for part in parts]
-
-    def _form(self, spec: PairSum) -> Callable[[PairSum, _Operands], Tensor]:
-        if not self._workspace.fused:
-            return _plain
-        if self._triton:
-            return checked("dispersion", spec, _on_gpu, _plain, partial(_trial, spec, self._sites))
-        return partial(_on_cpu, self._workspace)
+        self._sites = sites[columns.order]
+        self._site_atoms = site_atoms[columns.order]
+        members = _groups(columns, own_sites, self._kernels.lanes)
+        groups_at_once = max(self._kernels.batch // (kind_count * self._kernels.lanes), _LEAST_GROUPS)
+        self._batches = []
+        for groups in tiles(range(len(members)), groups_at_once):
+            runs = columns.runs(lowest=members[groups, 0], highest=members[groups, -1])
+            self._batches.append(_Batch(members[groups], runs))
 
     def sum(self, spec: PairSum, own: Callable[[Tensor], Tensor], others: Tensor) -> Tensor:
         """[receivers, terms]. `own` maps receivers to [receivers, kind, column]; `others` is [atoms, column]."""
-        sums, form = self._sites.new_empty(self._receivers, len(spec.terms())), self._form(spec)
+        sums = self._sites.new_empty(self._receivers, len(spec.terms))
         for members, runs in self._batches:
-            atoms, centres = self._site_atoms[members], self._sites[members].mT.contiguous()
-            owns = own(atoms.flatten()).unflatten(0, members.shape).permute(0, 2, 3, 1).contiguous()
-            operands = _Operands(runs, self._site_atoms, self._kinds, centres, self._sites, owns, others.contiguous())
-            sums[atoms] = form(spec, operands).mT
+            atoms = self._site_atoms[members]
+            owns = own(atoms.flatten()).unflatten(0, members.shape)  # [groups, lanes, kind, column]
+            operands = PairOperands(
+                runs=runs,
+                site_atoms=self._site_atoms,
+                kinds=self._kinds,
+                centres=self._sites[members].mT.contiguous(),
+                sites=self._sites,
+                owns=owns.permute(0, 2, 3, 1).contiguous(),
+                others=others.contiguous(),
+            )
+            sums[atoms] = self._kernels.sum(spec, operands).mT
             self._workspace.meter.ticks += 1
         return sums
+
+
+def _groups(columns: Columns, own_sites: Tensor, lanes: int) -> Tensor:
+    """[groups, lanes] places in the sorted order. A group that is not full repeats its last member."""
+    places = columns.places(own_sites).sort().values
+    column = columns.column(places)
+    serial = torch.arange(len(places), device=places.device)
+    serial_in_column = serial - torch.searchsorted(column, column)
+    (firsts,) = (serial_in_column % lanes == 0).nonzero(as_tuple=True)
+    lasts = torch.cat([firsts[1:], serial[-1:] + 1]) - 1
+    return places[torch.minimum(firsts[:, None] + torch.arange(lanes, device=places.device), lasts[:, None])]

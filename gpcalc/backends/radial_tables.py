@@ -2,17 +2,15 @@
 
 import contextlib
 import copy
-import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from gpcalc.domain.conventions import ATOMIC_NUMBERS
-from gpcalc.graph.workspace import dtype_name
-from gpcalc.kernels.cpu.target import host_target
 from gpcalc.kernels.ops.convolution import ConvolutionSpec
+from gpcalc.kernels.signature import dtype_name
+from gpcalc.kernels.tables.limits import TableLimits
 from gpcalc.kernels.tables.packed import PackedTable
 from gpcalc.kernels.tables.slopes import uses_earlier_row, with_corrected_slopes
 from gpcalc.kernels.tables.spline import Spline, TooRough, tabulate
@@ -26,52 +24,58 @@ _MOST_SPLINES = 300  # kept, at about 0.2 MB each; the scales of 89 elements are
 _SAMPLES = 3  # scales from which the size of all tables is foretold
 
 
-class TableLimits(NamedTuple):
-    budget: float = math.inf  # bytes; the lowest order is used whose tables are expected to fit
-    strictness: float = 1.0  # divides the tolerance in float64; in float32, rounding outweighs the tables' error
-
-
 class RadialTables:
-    def __init__(self, spec: ConvolutionSpec, radial: RadialNetwork, limits: TableLimits, lanes: int = 0) -> None:
-        """Channels are padded to `lanes`, by default those of the CPU's vectors."""
-        self._spec, self._limits = spec, limits
-        self.dtype, self._itemsize = dtype_name(radial.frequencies.dtype), radial.frequencies.element_size()
-        self.lanes, self.least_order = lanes or host_target().vector_bytes // self._itemsize, _ORDERS[self.dtype][0]
+    """The packed tables of one radial network, for each set of elements that it meets."""
+
+    def __init__(self, spec: ConvolutionSpec, radial: RadialNetwork, limits: TableLimits, lanes: int = 1) -> None:
+        """A path's channels are padded to a multiple of `lanes`."""
+        self._spec = spec
+        self._limits = limits
+        self._lanes = lanes
+        self._dtype = dtype_name(radial.frequencies.dtype)
+        self._itemsize = radial.frequencies.element_size()
+        self.least_order = _ORDERS[self._dtype][0]
         self._exact = copy.deepcopy(radial).cpu().double().requires_grad_(False)
-        # Weights are far more than hidden values. In an orthonormal basis of their span, errors have the same size.
+        # The network has far more outputs than hidden values. So the splines are fitted to the outputs' coordinates
+        # in an orthonormal basis of their span, where errors have the same size, and are expanded only when packed.
         left, sizes, right = torch.linalg.svd(self._exact.perceptron.matrices[-1], full_matrices=False)
-        self._reduction, self._expansion = left * sizes, right.numpy()
-        # The most recently used come last.
+        self._reduction = left * sizes
+        self._expansion = right.numpy()
+        # In both, the most recently used come last.
         self._splines: dict[tuple[int, float], Spline | TooRough] = {}
         self._tables: dict[tuple[int, ...], PackedTable] = {}
 
     def table(self, elements: Collection[int]) -> PackedTable:
-        """It depends on `elements` alone, never on those seen earlier, so every rank and every restart agree."""
+        """The table for these elements. It never depends on those seen earlier, so all ranks and restarts agree."""
         wanted = tuple(sorted(elements)) if self._exact.transform else ()
-        table = self._tables.pop(wanted) if wanted in self._tables else self._build(torch.tensor(wanted).long())
+        table = self._tables.pop(wanted, None)
+        if table is None:
+            table = self._build(torch.tensor(wanted).long())
         self._tables[wanted] = table
         return table
 
     def _build(self, numbers: torch.Tensor) -> PackedTable:
-        scales, choices = [1.0], np.zeros((ATOMIC_NUMBERS, ATOMIC_NUMBERS), np.int32)
+        scales = [1.0]
+        choices = np.zeros((ATOMIC_NUMBERS, ATOMIC_NUMBERS), np.int32)  # which spline each pair of elements takes
         if self._exact.transform and len(numbers):
-            by_pair = self._exact.transform.scales(numbers[:, None], numbers).numpy()
+            pair_scales = self._exact.transform.scales(numbers[:, None], numbers).numpy()
             # Radii are round numbers, so many pairs share a scale, up to the rounding of a float32 file.
-            _, firsts, inverse = np.unique(by_pair.round(6), return_index=True, return_inverse=True)
-            scales = by_pair.ravel()[firsts].tolist()
-            choices[np.ix_(numbers.numpy(), numbers.numpy())] = inverse.reshape(by_pair.shape)
+            _, firsts, inverse = np.unique(pair_scales.round(6), return_index=True, return_inverse=True)
+            scales = pair_scales.ravel()[firsts].tolist()
+            choices[np.ix_(numbers.numpy(), numbers.numpy())] = inverse.reshape(pair_scales.shape)
 
         splines = self._fit(scales)
         self._make_room(self._packed_bytes(splines))
-        return PackedTable(self._spec, splines, self._expansion, choices, self.dtype, self.lanes)
+        return PackedTable(self._spec, splines, self._expansion, choices, self._dtype, self._lanes)
 
     def _packed_bytes(self, splines: Sequence[Spline]) -> int:
         return sum(len(spline.controls) for spline in splines) * self._expansion.shape[1] * self._itemsize
 
     def _fit(self, scales: list[float]) -> list[Spline]:
-        """Of the lowest order that follows the function, in tables that are expected to fit the budget."""
+        """One spline for each scale, of the lowest order that is accurate enough and expected to fit the budget."""
+        # The middle one of each of a few equal parts of the scales.
         samples = [scales[(2 * n + 1) * len(scales) // (2 * _SAMPLES)] for n in range(_SAMPLES)]
-        *lower_orders, highest = _ORDERS[self.dtype]
+        *lower_orders, highest = _ORDERS[self._dtype]
         for order in lower_orders:
             with contextlib.suppress(TooRough):
                 expected = self._packed_bytes([self._spline(order, scale) for scale in samples]) / _SAMPLES
@@ -81,17 +85,20 @@ class RadialTables:
 
     def _make_room(self, needed: int) -> None:
         """Earlier element sets keep their tables as long as all fit the budget together."""
-        while self._tables and (
-            len(self._tables) >= _MOST_TABLES
-            or needed + sum(table.nbytes for table in self._tables.values()) > self._limits.budget
-        ):
+        while self._tables:
+            kept_bytes = sum(table.nbytes for table in self._tables.values())
+            if len(self._tables) < _MOST_TABLES and needed + kept_bytes <= self._limits.budget:
+                break
             del self._tables[next(iter(self._tables))]
         while len(self._splines) > _MOST_SPLINES:
             del self._splines[next(iter(self._splines))]
 
     def _spline(self, order: int, scale: float) -> Spline:
         key = order, scale
-        found = self._splines[key] = self._splines.pop(key) if key in self._splines else self._tabulate(order, scale)
+        found = self._splines.pop(key, None)
+        if found is None:
+            found = self._tabulate(order, scale)
+        self._splines[key] = found
         if isinstance(found, TooRough):
             raise TooRough(*found.args)
         return found
@@ -101,7 +108,7 @@ class RadialTables:
             return (self._exact.hidden(torch.from_numpy(distances), scale) @ self._reduction).numpy()
 
         def tolerance(distances: np.ndarray) -> np.ndarray:
-            if self.dtype == "float64":
+            if self._dtype == "float64":
                 return np.full_like(distances, _TOLERANCES["float64"] / self._limits.strictness)
             # An atom's neighbours at a distance grow with its square, and in a crystal their errors add up.
             return _TOLERANCES["float32"] * np.minimum((_TYPICAL_BOND / distances) ** 2, 1)
@@ -111,4 +118,4 @@ class RadialTables:
             spline = tabulate(reduced, envelope.cutoff, envelope.kinks, order, tolerance)
         except TooRough as failure:  # it took the longest of all, so it is remembered too
             return failure.with_traceback(None)
-        return with_corrected_slopes(spline, reduced) if uses_earlier_row(self.dtype) else spline
+        return with_corrected_slopes(spline, reduced) if uses_earlier_row(self._dtype) else spline

@@ -1,4 +1,8 @@
-"""Positions to edge vectors, and edge gradients to forces and virials, in fused and plain forms."""
+"""The two ends of a step: positions to edge vectors, and the gradients of those vectors to forces and virials.
+
+A *site* is one periodic image of a local atom. The *skin list* names, for each owned atom, the sites that were within
+the cutoff plus the skin when the list was built. Each step keeps those that are within the cutoff now.
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -9,10 +13,9 @@ from torch import Tensor
 from gpcalc.domain.conventions import VOIGT
 from gpcalc.domain.subdomain import Subdomain
 from gpcalc.graph.graph import Graph
-from gpcalc.graph.workspace import CPU, Workspace, dtype_name
-from gpcalc.kernels.cpu.compiler import load_kernel
-from gpcalc.kernels.cpu.geometry import generate_select, generate_spread
+from gpcalc.graph.workspace import CPU
 
+FORCE_AND_VIRIAL_COLUMNS = 3 + len(VOIGT)
 _PIECE = 1 << 22  # edges
 
 
@@ -27,76 +30,80 @@ class Edges(NamedTuple):
 
 
 class Geometry(Protocol):
-    def select(self, subdomain: Subdomain, site_positions: np.ndarray, positions: np.ndarray) -> Edges: ...
+    """Both ends of a step, for one cutoff and dtype."""
 
-    def spread(self, graph: Graph, gradient: Tensor) -> Tensor: ...
+    def select(self, subdomain: Subdomain, site_positions: np.ndarray, positions: np.ndarray) -> Edges:
+        """The edges within the cutoff, from the positions of the sites and of the owned atoms."""
+
+    def spread(self, graph: Graph, grad_vectors: Tensor) -> Tensor:
+        """[local, 3 forces and 6 virials], in float64. Each edge's virial is split equally between its ends."""
+
+
+class _SkinList(NamedTuple):
+    """A subdomain's skin list on the device."""
+
+    subdomain: Subdomain
+    starts: Tensor
+    sites: Tensor
+    site_atoms: Tensor
 
 
 class PlainGeometry:
     """In torch, on any device. It works in pieces, since its float64 rows outweigh all else that an edge has."""
 
     def __init__(self, cutoff: float, dtype: torch.dtype, device: torch.device = CPU) -> None:
-        self._limit, self._dtype, self._device = cutoff**2, dtype, device
-        self._lists: tuple[Subdomain, list[Tensor]] | None = None
+        self._squared_cutoff = cutoff**2
+        self._dtype = dtype
+        self._device = device
+        self._skin_list: _SkinList | None = None
 
-    def _moved(self, *arrays: np.ndarray) -> list[Tensor]:
-        return [torch.from_numpy(array).to(self._device) for array in arrays]
+    def _moved(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def _skin_list_of(self, subdomain: Subdomain) -> _SkinList:
+        """It is copied to the device once after each rebuild."""
+        if self._skin_list is None or self._skin_list.subdomain is not subdomain:
+            self._skin_list = _SkinList(
+                subdomain,
+                starts=self._moved(subdomain.edge_starts),
+                sites=self._moved(subdomain.edge_sites),
+                site_atoms=self._moved(subdomain.site_atoms),
+            )
+        return self._skin_list
 
     def select(self, subdomain: Subdomain, site_positions: np.ndarray, positions: np.ndarray) -> Edges:
-        if self._lists is None or self._lists[0] is not subdomain:
-            self._lists = subdomain, self._moved(subdomain.edge_starts, subdomain.edge_sites, subdomain.site_atoms)
-        (skin_starts, skin_sites, site_atoms), (ends, centres) = self._lists[1], self._moved(site_positions, positions)
-        shortest, counts, parts = centres.new_full((len(centres),), self._limit), torch.zeros_like(skin_starts), []
-        for start in range(0, max(len(skin_sites), 1), _PIECE):
-            sites = skin_sites[start : start + _PIECE]
-            edges = torch.arange(start, start + len(sites), device=self._device)
-            receivers = torch.searchsorted(skin_starts, edges, right=True) - 1
+        skin = self._skin_list_of(subdomain)
+        ends = self._moved(site_positions)
+        centres = self._moved(positions)
+        shortest = centres.new_full((len(centres),), self._squared_cutoff)
+        counts = torch.zeros_like(skin.starts)  # entry i + 1 counts the edges of receiver i
+        kept_sites = []
+        kept_vectors = []
+        for start in range(0, max(len(skin.sites), 1), _PIECE):  # with no edges, one empty piece gives the shapes
+            sites = skin.sites[start : start + _PIECE]
+            candidates = torch.arange(start, start + len(sites), device=self._device)
+            receivers = torch.searchsorted(skin.starts, candidates, right=True) - 1
             vectors = ends[sites] - centres[receivers]
             squares = vectors.square().sum(dim=1)
             shortest.scatter_reduce_(0, receivers, squares, "amin")
-            (kept,) = (squares < self._limit).nonzero(as_tuple=True)
+            (kept,) = (squares < self._squared_cutoff).nonzero(as_tuple=True)
             counts.index_add_(0, receivers[kept] + 1, torch.ones_like(kept))
-            parts.append((sites[kept], vectors[kept].to(self._dtype)))
-        sites, vectors = map(torch.cat, zip(*parts, strict=True))
-        return Edges(counts.cumsum(0), sites, site_atoms[sites], vectors, shortest)
+            kept_sites.append(sites[kept])
+            kept_vectors.append(vectors[kept].to(self._dtype))
+        sites = torch.cat(kept_sites)
+        return Edges(counts.cumsum(0), sites, skin.site_atoms[sites], torch.cat(kept_vectors), shortest)
 
     @staticmethod
-    def spread(graph: Graph, gradient: Tensor) -> Tensor:
-        """[local, 3 forces and 6 virials]. Each edge's symmetrised virial is split equally between its ends."""
-        rows = gradient.new_zeros(len(graph.ids), 9, dtype=torch.float64)
-        arrays = graph.vectors.detach(), gradient, graph.receivers, graph.senders
-        for vectors, slopes, receivers, senders in zip(*(array.split(_PIECE) for array in arrays), strict=True):
-            vectors, slopes = vectors.double(), slopes.double()
-            pairs = [vectors[:, a] * slopes[:, b] + vectors[:, b] * slopes[:, a] for a, b in VOIGT]
-            half_virial = torch.stack(pairs, dim=1) / 4
-            rows.index_add_(0, receivers, torch.cat([slopes, half_virial], dim=1))
-            rows.index_add_(0, senders, torch.cat([-slopes, half_virial], dim=1))
-        return rows
-
-
-class FusedGeometry:
-    def __init__(self, cutoff: float, dtype: torch.dtype, workspace: Workspace) -> None:
-        self._limit, self._dtype, self._empty = np.array([cutoff**2]), dtype, workspace.empty
-        self._select = load_kernel(generate_select, dtype_name(dtype)).call
-        self._spread = load_kernel(generate_spread, dtype_name(dtype)).call
-
-    def select(self, subdomain: Subdomain, site_positions: np.ndarray, positions: np.ndarray) -> Edges:
-        owned, most = subdomain.plan.owned, len(subdomain.edge_sites)
-        inputs = self._limit, subdomain.edge_starts, subdomain.edge_sites, subdomain.site_atoms
-        addresses = [array.ctypes.data for array in (*inputs, site_positions, positions)]
-        room = Edges(
-            self._empty((owned + 1,), torch.int64),
-            self._empty((most,), torch.int32),
-            self._empty((most,), torch.int32),
-            self._empty((most, 3), self._dtype),
-            self._empty((owned,), torch.float64),
-        )
-        self._select(owned, *addresses, *(tensor.data_ptr() for tensor in room))
-        count = int(room.starts[-1])
-        return room._replace(sites=room.sites[:count], senders=room.senders[:count], vectors=room.vectors[:count])
-
-    def spread(self, graph: Graph, gradient: Tensor) -> Tensor:
-        rows = self._empty((len(graph.ids), 9), torch.float64).zero_()
-        tensors = graph.edge_starts, graph.senders32, graph.vectors, gradient.contiguous(), rows
-        self._spread(graph.owned, *(tensor.data_ptr() for tensor in tensors))
+    def spread(graph: Graph, grad_vectors: Tensor) -> Tensor:
+        rows = grad_vectors.new_zeros(len(graph.ids), FORCE_AND_VIRIAL_COLUMNS, dtype=torch.float64)
+        for start in range(0, max(len(grad_vectors), 1), _PIECE):  # an empty piece keeps the result in autograd
+            piece = slice(start, start + _PIECE)
+            vectors = graph.vectors.detach()[piece].double()
+            gradients = grad_vectors[piece].double()
+            # One half makes the virial symmetric, and another shares it between the edge's ends.
+            products = [vectors[:, a] * gradients[:, b] + vectors[:, b] * gradients[:, a] for a, b in VOIGT]
+            half_virial = torch.stack(products, dim=1) / 4
+            # The vector points from the receiver to the sender, so the force on the receiver is its gradient.
+            rows.index_add_(0, graph.receivers[piece], torch.cat([gradients, half_virial], dim=1))
+            rows.index_add_(0, graph.senders[piece], torch.cat([-gradients, half_virial], dim=1))
         return rows

@@ -17,7 +17,12 @@ from gpcalc.transport.chain import Chain
 
 @dataclass
 class Graph:
-    """Local atoms are the owned ones, then the ghosts. Edges end on owned atoms and are sorted by receiver."""
+    """One rank's atoms and edges: the one argument of a model's `forward`.
+
+    The local atoms are those that the rank owns, followed by the ghosts, which are atoms of other ranks within the
+    cutoff of an owned one. An edge goes from a sender, which is any local atom, to a receiver, which is an owned
+    atom. Edges are sorted by receiver.
+    """
 
     numbers: Tensor  # [local], atomic numbers
     ids: Tensor  # [local], indices in the caller's Atoms
@@ -27,7 +32,7 @@ class Graph:
     # The rest is for gpcalc's own layers.
     composition: dict[int, int]  # of the whole structure: the count of each atomic number
     cell: np.ndarray  # [3, 3]
-    edge_starts: Tensor  # [owned + 1]
+    edge_starts: Tensor  # [owned + 1]: atom i receives the edges from edge_starts[i] up to edge_starts[i + 1]
     senders32: Tensor  # [edges], int32
     find_shifts: Callable[[], Tensor]
     halo: Halo
@@ -39,10 +44,12 @@ class Graph:
 
     @property
     def total_atoms(self) -> int:
+        """The number of atoms on all ranks together."""
         return sum(self.composition.values())
 
     @property
     def owned(self) -> int:
+        """The number of atoms that this rank owns."""
         return self.halo.plan.owned
 
     @cached_property
@@ -57,6 +64,7 @@ class Graph:
 
     @cached_property
     def most_neighbours(self) -> int:
+        """The most edges that any owned atom receives."""
         return int(np.diff(self.host_starts).max(initial=0))
 
     @cached_property
@@ -71,7 +79,10 @@ class Graph:
         return other
 
     def exchange(self, rows: Tensor) -> Tensor:
-        """[owned, ...] → [local, ...]. Every rank must call it, in the same order."""
+        """Append the ghosts' rows to those of the owned atoms: [owned, ...] → [local, ...].
+
+        It is differentiable. Every rank must call it, in the same order.
+        """
         return self.chain.apply(self.halo.extend, self.halo.fold, rows)
 
     def sum(self, values: Tensor) -> Tensor:

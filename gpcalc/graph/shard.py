@@ -16,6 +16,8 @@ from gpcalc.transport.link import Link
 
 
 class Shard:
+    """A subdomain with what is needed to make its graph: the halo, and a back end's geometry."""
+
     def __init__(
         self,
         subdomain: Subdomain,
@@ -24,31 +26,42 @@ class Shard:
         link: Link,
         workspace: Workspace,
     ) -> None:
-        self.subdomain, self._composition, self.geometry = subdomain, composition, geometry
-        self._workspace, self._halo = workspace, Halo(subdomain.plan, link, workspace)
-        self._numbers, self._ids = (
-            torch.from_numpy(a).to(workspace.device) for a in (subdomain.numbers, subdomain.ids)
-        )
+        self.subdomain = subdomain
+        self.geometry = geometry
+        self._composition = composition
+        self._workspace = workspace
+        self._halo = Halo(subdomain.plan, link, workspace)
+        self._numbers = torch.from_numpy(subdomain.numbers).to(workspace.device)
+        self._ids = torch.from_numpy(subdomain.ids).to(workspace.device)
 
     def unwrapped(self, positions: np.ndarray, cell: np.ndarray) -> tuple[Lattice, np.ndarray, np.ndarray]:
-        """The lattice, and in local order the owned atoms' positions with any wrapping since the rebuild undone,
-        which keeps the sites' shifts valid, and those wraps."""
-        lattice, positions = self.subdomain.lattice.deformed(cell), positions[self.subdomain.order]
+        """Undo any wrapping into the cell since the rebuild, which keeps the sites' periodic shifts valid.
+
+        Returns the lattice, the owned atoms' positions in local order, and the whole cells by which each was wrapped.
+        """
+        lattice = self.subdomain.lattice.deformed(cell)
+        positions = positions[self.subdomain.order]
         wraps = lattice.wraps_since(lattice.fractional(positions), self.subdomain.reference)
         positions -= lattice.cartesian(wraps)
         return lattice, positions, wraps
 
     def graph(self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any]) -> tuple[Graph, Edges]:
-        """`positions` are the owned atoms', in the order in which the subdomain was given them."""
-        subdomain, meter = self.subdomain, self._workspace.meter
+        """The graph at these positions of the owned atoms, which come in the order that the subdomain was given.
+
+        Every rank must call it, since it fetches the positions of the ghosts.
+        """
+        subdomain = self.subdomain
+        meter = self._workspace.meter
         with meter.phase("neighbours"):
             lattice, positions, wraps = self.unwrapped(positions, cell)
+        # [local, 3 coordinates and 3 wraps]
         local = self._halo.extend(torch.from_numpy(np.hstack([positions, wraps]))).numpy()
         with meter.phase("neighbours"):
             site_positions = local[subdomain.site_atoms, :3] + lattice.cartesian(subdomain.site_shifts)
             edges = self.geometry.select(subdomain, site_positions, positions)
 
         def find_shifts() -> Tensor:
+            """Few models need them, so they are worked out on demand."""
             shifts = subdomain.site_shifts[edges.sites.cpu().numpy()] - local[edges.senders.cpu().numpy(), 3:]
             shifts += np.repeat(wraps, edges.starts.diff().cpu().numpy(), axis=0)
             return torch.from_numpy(shifts @ lattice.combination).round().long().to(edges.starts.device)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gpcalc.kernels.gpu.compiler import interpreting
+from gpcalc.graph.fuser import Fuser
 from gpcalc.runtime.arena import Arena
 from gpcalc.runtime.meter import Meter
 from gpcalc.runtime.team import Team
@@ -20,29 +20,25 @@ _SMALL = 1 << 16  # bytes; the system allocator reuses such blocks by itself
 torch.ones(1, dtype=torch.float32, device=CPU).exp()
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def runs_triton(device: torch.device) -> bool:
-    """Under Triton's interpreter a CPU takes a GPU's paths too, which is how they are tested without one."""
-    return device.type != "cpu" or interpreting()
-
-
 class Workspace:
-    def __init__(self, fused: bool, threads: int = 1, meter: Meter | None = None, device: torch.device = CPU) -> None:
-        self.fused, self.device = fused, device
-        self.meter = meter or Meter()
+    """What lasts from step to step on one rank. `backends.choice.make_workspace` makes it."""
+
+    def __init__(self, fuser: Fuser, fused: bool, threads: int, meter: Meter, device: torch.device) -> None:
+        self.fuser = fuser
+        self.fused = fused  # whether layers take their fused forms, or their plain ones
+        self.device = device
+        self.meter = meter
         self.arena = Arena()
-        self.team = Team(threads, self.meter, thread_setup=partial(torch.set_flush_denormal, True))
+        self.team = Team(threads, meter, thread_setup=partial(torch.set_flush_denormal, True))
 
     def with_kernels(self, fused: bool) -> "Workspace":
-        """The same memory, threads and clock."""
+        """The same memory, threads and clock, with the other choice of fused or plain forms."""
         other = copy.copy(self)
         other.fused = fused
         return other
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+        """As `torch.empty`, but a large tensor on the host takes pages that earlier steps have already touched."""
         device = device or self.device
         if device != CPU or math.prod(shape) * dtype.itemsize < _SMALL:
             return torch.empty(shape, dtype=dtype, device=device)

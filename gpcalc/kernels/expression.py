@@ -6,6 +6,7 @@ loops, vectors or targets.
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -103,6 +104,13 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
     for root in roots:
         visit(root)
     return list(seen)
+
+
+def digest(roots: Sequence[Expr]) -> str:
+    """A short text that stands for these expressions, and is the same in every process."""
+    numbers = {node: number for number, node in enumerate(walk(roots))}
+    nodes = [(node.op, [numbers[arg] for arg in node.args], node.value, node.kind, node.index) for node in numbers]
+    return hashlib.sha256(repr((nodes, [numbers[root] for root in roots])).encode()).hexdigest()
 
 
 def gradient(root: Expr, inputs: Sequence[Expr]) -> list[Expr]:

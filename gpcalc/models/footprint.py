@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import nn
 
 from gpcalc.kernels.irreps import width
+from gpcalc.nn.equivariant.contraction import Contraction
 from gpcalc.nn.equivariant.convolution import plain_values_per_edge
 from gpcalc.nn.equivariant.interaction import Interaction
 from gpcalc.nn.equivariant.linear import Linear
@@ -20,7 +21,7 @@ class Footprint(NamedTuple):
 
 def footprint_of(network: nn.Module, fused: bool) -> Footprint:
     blocks = [block for block in network.modules() if isinstance(block, Interaction)]
-    products = [block.product.spec for block in blocks if block.product is not None]
+    products = [module.spec for module in network.modules() if isinstance(module, Contraction)]
     outputs = [width(block.skip.spec.outputs) for block in blocks]
     local = [width(block.convolution.inputs) * (not isinstance(block.entry, nn.Embedding)) for block in blocks]
     owned = sum(outputs) + max(outputs) + 2 * max(local) + sum(width(spec.inputs) for spec in products)

@@ -30,7 +30,7 @@ class GatedNetwork(nn.Module):
     def forward(self, graph: Graph) -> Tensor:
         features = None
         for block in self.blocks:
-            features = block(graph, features, None)
+            features = block(graph, features)
         output, numbers = self.readout(graph, features), graph.numbers[: graph.owned]
         output = output if self.perceptron is None else self.perceptron(output)
         return output[:, 0] * self.scale[numbers] + self.shift[numbers]

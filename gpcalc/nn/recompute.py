@@ -1,4 +1,4 @@
-"""Evaluate a function of rows tile by tile, keeping none of its intermediates, in derivatives of any order too."""
+"""Trade time for memory: keep none of a function's intermediate values, and compute them again for its gradient."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,32 +8,57 @@ import torch
 from torch import Tensor
 
 
+def tiles(rows: range, size: int) -> list[slice]:
+    """Cut `rows` into consecutive slices of `size` rows. The last may be shorter."""
+    return [slice(start, min(start + size, rows.stop)) for start in rows[::size]]
+
+
+def pull_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad_output: Tensor) -> Sequence[Tensor]:
+    """Evaluate `function(*inputs)` again, and return the gradient of each input, given that of the output."""
+    with torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        return torch.autograd.grad(function(*leaves), leaves, grad_output, materialize_grads=True)
+
+
+def tiled(function: Callable[..., Tensor], rows: Tensor, weights: Sequence[Tensor], tile: int) -> Tensor:
+    """`function(rows, *weights)`, for a function that treats each row by itself, computed `tile` rows at a time.
+
+    The intermediate values exist for one tile at a time, in derivatives of any order too.
+    """
+
+    def as_list(*inputs: Tensor) -> list[Tensor]:
+        return [function(*inputs)]
+
+    tiling = _Tiling(as_list, tile, split_inputs=[True] + [False for _ in weights], split_outputs=[True])
+    (output,) = _Tiled.apply(tiling, rows, *weights)
+    return output
+
+
 @dataclass(frozen=True)
 class _Tiling:
+    """A function of several tensors, and which of its inputs and outputs have one row for each row of the work."""
+
     function: Callable[..., Sequence[Tensor]]
     tile: int
     split_inputs: Sequence[bool]  # the others are passed whole to every tile
     split_outputs: Sequence[bool]  # the others are summed over the tiles
 
 
-def tiled(function: Callable[..., Tensor], rows: Tensor, weights: Sequence[Tensor], tile: int) -> Tensor:
-    """`function(rows, *weights)`, for a function that treats each row by itself."""
-    tiling = _Tiling(lambda *inputs: [function(*inputs)], tile, [True] + [False] * len(weights), [True])
-    return _Tiled.apply(tiling, rows, *weights)[0]
-
-
 class _Tiled(torch.autograd.Function):
-    """The reverse of a tiled function is another one, which recomputes each tile."""
+    """The reverse of a tiled function is another one, which recomputes each tile. So any order of derivative works."""
 
     @staticmethod
     def forward(ctx: Any, tiling: _Tiling, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.tiling = tiling
         ctx.save_for_backward(*inputs)
-        count, outputs = len(inputs[0]), list[Tensor]()
-        sources = [(tensor.detach(), split) for tensor, split in zip(inputs, tiling.split_inputs, strict=True)]
+        count = len(inputs[0])
+        outputs: list[Tensor] = []
         for start in range(0, max(count, 1), tiling.tile):  # with no rows, an empty tile gives the shapes
             rows = slice(start, start + tiling.tile)
-            parts = tiling.function(*(tensor[rows] if split else tensor for tensor, split in sources))
+            arguments = []
+            for tensor, split in zip(inputs, tiling.split_inputs, strict=True):
+                arguments.append(tensor.detach()[rows] if split else tensor.detach())
+            parts = tiling.function(*arguments)
             for index, (part, split) in enumerate(zip(parts, tiling.split_outputs, strict=True)):
                 if start == 0:
                     outputs.append(part.new_empty(count, *part.shape[1:]) if split else torch.zeros_like(part))
@@ -44,20 +69,34 @@ class _Tiled(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *adjoints: Tensor) -> tuple[Tensor | None, ...]:
-        tiling, inputs = ctx.tiling, ctx.saved_tensors
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        tiling = ctx.tiling
+        inputs = ctx.saved_tensors
         wanted = [index for index, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
-        count = len(inputs)
 
         def reverse(*tensors: Tensor) -> Sequence[Tensor]:
-            nested = torch.is_grad_enabled()
+            """From one tile's inputs, followed by the gradients of its outputs, to the wanted gradients."""
+            tile_inputs = tensors[: len(inputs)]
+            tile_grad_outputs = tensors[len(inputs) :]
+            differentiated_again = torch.is_grad_enabled()
             with torch.enable_grad():
-                leaves = [tensors[index].requires_grad_() for index in wanted]
-                pairs = zip(tiling.function(*tensors[:count]), tensors[count:], strict=True)
-                outputs, weights = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
-                return torch.autograd.grad(outputs, leaves, weights, create_graph=nested, materialize_grads=True)
+                leaves = [tile_inputs[index].requires_grad_() for index in wanted]
+                outputs = tiling.function(*tile_inputs)
+                varying = [index for index, output in enumerate(outputs) if output.requires_grad]
+                return torch.autograd.grad(
+                    outputs=[outputs[index] for index in varying],
+                    inputs=leaves,
+                    grad_outputs=[tile_grad_outputs[index] for index in varying],
+                    create_graph=differentiated_again,
+                    materialize_grads=True,
+                )
 
-        splits = [*tiling.split_inputs, *tiling.split_outputs], [tiling.split_inputs[index] for index in wanted]
-        found = _Tiled.apply(_Tiling(reverse, tiling.tile, *splits), *inputs, *adjoints)
+        reverse_tiling = _Tiling(
+            reverse,
+            tiling.tile,
+            split_inputs=[*tiling.split_inputs, *tiling.split_outputs],
+            split_outputs=[tiling.split_inputs[index] for index in wanted],
+        )
+        found = _Tiled.apply(reverse_tiling, *inputs, *grad_outputs)
         gradients = dict(zip(wanted, found, strict=True))
-        return None, *(gradients.get(index) for index in range(count))
+        return None, *(gradients.get(index) for index in range(len(inputs)))

@@ -10,10 +10,11 @@ from ase import units
 from benchmarks.stress import cells, perfect_cell
 from gpcalc import GPCalculator
 from gpcalc.backends import radial_tables
-from gpcalc.backends.radial_tables import RadialTables, TableLimits
+from gpcalc.backends.radial_tables import RadialTables
 from gpcalc.kernels.irreps import SCALAR, parse_irreps
 from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.ops.gate import Activation
+from gpcalc.kernels.tables.limits import TableLimits
 from gpcalc.kernels.tables.slopes import with_corrected_slopes
 from gpcalc.kernels.tables.spline import tabulate
 from gpcalc.nn.equivariant.perceptron import Perceptron
@@ -82,7 +83,7 @@ def test_kept_tables_stay_within_the_budget_and_come_back_the_same():
     for number in range(21, 26):
         tables.table([number])
     again = tables.table([20])
-    assert again is not first and all(map(np.array_equal, again.arrays, first.arrays))
+    assert again is not first and all(map(np.array_equal, again.arrays.values(), first.arrays.values()))
 
 
 @pytest.mark.parametrize("model", ["sevennet-0", "sevennet-l3i5"])

@@ -1,57 +1,79 @@
-"""Attention on generated kernels. Between the passes it keeps two numbers per atom and head, beside its inputs."""
+"""Attention on the CPU. Between the passes it keeps two numbers per atom and head, beside its inputs."""
 
 import torch
 from torch import Tensor
 
-from gpcalc.backends.cpu.private_sums import sum_to_senders
+from gpcalc.backends.cpu.private_sums import SenderSums, sum_to_senders
+from gpcalc.graph.fuser import AttentionInputs
 from gpcalc.graph.graph import Graph
-from gpcalc.graph.workspace import dtype_name
 from gpcalc.kernels.cpu.attention import SCRATCH_ROWS, generate_attention, generate_attention_reverse
-from gpcalc.kernels.cpu.compiler import load_kernel
+from gpcalc.kernels.cpu.compiler import Generator, load_kernel
+from gpcalc.kernels.cpu.launch import Kernel
 from gpcalc.kernels.ops.attention import AttentionSpec
+from gpcalc.kernels.signature import TileBuffer, dtype_name
 from gpcalc.runtime.team import Member
 
-_GRAIN, _LONGEST_RUN = 32, 768  # receivers
+_GRAIN = 32  # receivers
+_LONGEST_RUN = 768
 
 
-class FusedAttention:
-    """One call. All tensors have one dtype, float32 or float64."""
+class CpuAttention:
+    """One call, which follows `graph.fuser.FusedAttention`.
 
-    def __init__(self, query: Tensor, pairs: Tensor, bias: Tensor, gain: Tensor, graph: Graph) -> None:
-        scale = query.new_tensor([query.shape[2] ** -0.5])
-        self._inputs = [tensor.detach().contiguous() for tensor in (query, pairs, bias, gain, scale)]
-        self._graph, self._dtype = graph, dtype_name(query.dtype)
-        self._spec = AttentionSpec(query.shape[1], query.shape[2], pairs.shape[2] - query.shape[2])
-        self._runs = graph.workspace.team.split(range(graph.owned), _GRAIN, _LONGEST_RUN)
+    The statistics are [2, owned, heads]: the largest logit of each softmax, and the inverse of its sum.
+    """
 
-    def _operands(self, member: Member, run: range, statistics: Tensor) -> list[int]:
-        tensors = self._graph.edge_starts, self._graph.senders32, *self._inputs, *statistics
-        scratch = member.scratch("heads", SCRATCH_ROWS * self._spec.heads * statistics.element_size())
-        return [run.start, run.stop, *(tensor.data_ptr() for tensor in tensors), scratch]
+    def __init__(self, graph: Graph, inputs: AttentionInputs) -> None:
+        self._graph = graph
+        self._inputs = AttentionInputs._make(tensor.detach().contiguous() for tensor in inputs)
+        _, heads, key_width = inputs.queries.shape
+        self._spec = AttentionSpec(heads, key_width, value_width=inputs.keys_and_values.shape[2] - key_width)
+        self._runs = graph.workspace.team.split(range(graph.owned), grain=_GRAIN, longest=_LONGEST_RUN)
+
+    def _kernel(self, generator: Generator, statistics: Tensor) -> Kernel:
+        """With the arguments bound that both kernels have."""
+        dtype = dtype_name(statistics.dtype)
+        maxima, inverses = statistics
+        return load_kernel(generator, dtype, self._spec).bind(
+            edge_starts=self._graph.edge_starts,
+            senders=self._graph.senders32,
+            maxima=maxima,
+            inverses=inverses,
+            scratch=TileBuffer("heads", (SCRATCH_ROWS, self._spec.heads), dtype),
+            **self._inputs._asdict(),
+        )
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        """The output, and [2, owned, heads]: the rows' maxima and inverse sums."""
-        query, kernel = self._inputs[0], load_kernel(generate_attention, self._dtype, self._spec).call
-        output = query.new_empty(*query.shape[:2], self._spec.value_width)
-        statistics = query.new_empty(2, *query.shape[:2])
+        queries = self._inputs.queries
+        output = queries.new_empty(len(queries), self._spec.heads, self._spec.value_width)
+        statistics = queries.new_empty(2, len(queries), self._spec.heads)
+        kernel = self._kernel(generate_attention, statistics).bind(outputs=output)
 
-        def sweep(member: Member, run: range) -> None:
-            kernel(*self._operands(member, run, statistics), output.data_ptr())
+        def work(member: Member, run: range) -> None:
+            kernel(run.start, len(run), member.scratch)
             member.lap("kernels")
 
-        self._graph.workspace.team.run(sweep, self._runs)
+        self._graph.workspace.team.run(work, self._runs)
         return output, statistics
 
-    def reverse(self, adjoint: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The gradients for query, pairs, bias and gain."""
-        kernel = load_kernel(generate_attention_reverse, self._dtype, self._spec).call
-        query, pairs, bias, gain, _ = self._inputs
-        by_query, by_bias, by_gain = map(torch.empty_like, (query, bias, gain))
-        by_pairs, tensors = torch.zeros_like(pairs), (adjoint.contiguous(), by_query, by_bias, by_gain)
+    def reverse(self, grad_output: Tensor, statistics: Tensor) -> AttentionInputs:
+        gradients = AttentionInputs(
+            queries=torch.empty_like(self._inputs.queries),
+            keys_and_values=torch.zeros_like(self._inputs.keys_and_values),
+            biases=torch.empty_like(self._inputs.biases),
+            gains=torch.empty_like(self._inputs.gains),
+        )
+        kernel = self._kernel(generate_attention_reverse, statistics).bind(
+            grad_outputs=grad_output.contiguous(),
+            grad_queries=gradients.queries,
+            grad_biases=gradients.biases,
+            grad_gains=gradients.gains,
+        )
 
-        def sweep(member: Member, run: range, sums: tuple[int, int]) -> None:
-            kernel(*self._operands(member, run, statistics), *(tensor.data_ptr() for tensor in tensors), *sums)
+        def work(member: Member, run: range, sums: SenderSums) -> None:
+            complete = kernel.bind(grad_keys_and_values=sums.array, sum_rows=sums.rows)
+            complete(run.start, len(run), member.scratch)
             member.lap("kernels")
 
-        sum_to_senders(sweep, self._runs, by_pairs.flatten(1), self._graph)
-        return by_query, by_pairs, by_bias, by_gain
+        sum_to_senders(work, self._runs, gradients.keys_and_values, self._graph)
+        return gradients

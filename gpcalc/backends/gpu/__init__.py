@@ -1,7 +1,4 @@
-"""The fused layers' parts for GPUs: Triton kernels, and torch for the dense work. None waits for the device."""
+"""The GPU's back end: Triton kernels, and torch for the dense work. No step waits for the device.
 
-TILE = 16384  # atoms whose wide rows exist at once
-
-
-def tiles(rows: range, size: int = TILE) -> list[slice]:
-    return [slice(start, min(start + size, rows.stop)) for start in rows[::size]]
+`backend.py` gathers the other files. Only `selfcheck.py` has no twin in `cpu/`.
+"""

@@ -1,69 +1,97 @@
-"""Attention on Triton kernels, with `FusedAttention`'s methods."""
+"""Attention on a GPU. It runs on Triton kernels, or in plain torch where those fail their check."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from gpcalc.backends.gpu.selfcheck import checked, pull_back, sample
+from gpcalc.backends.gpu.selfcheck import checked, sample
+from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.graph import Graph
-from gpcalc.graph.workspace import dtype_name
 from gpcalc.kernels.gpu.attention import generate_attention, generate_attention_reverse
-from gpcalc.kernels.gpu.compiler import load_kernel
+from gpcalc.kernels.gpu.compiler import Generator, load_kernel
 from gpcalc.kernels.ops.attention import AttentionSpec
+from gpcalc.kernels.signature import dtype_name
+from gpcalc.nn.recompute import pull_back
 from gpcalc.nn.transformer.plain_attention import plain_attention
 
-
-class _Form:
-    def __init__(self, inputs: Sequence[Tensor], starts: Tensor, senders: Tensor) -> None:
-        self._inputs, self._edges = [tensor.detach().contiguous() for tensor in inputs], (starts, senders)
+_Form = Callable[[AttentionInputs, Tensor, Tensor], FusedAttention]  # takes the inputs, edge starts and senders
 
 
-class _Kernels(_Form):
-    def _launch(self, reverse: bool, statistics: Tensor, *arrays: Tensor) -> None:
-        query, generator = self._inputs[0], generate_attention_reverse if reverse else generate_attention
-        kernel = load_kernel(generator, dtype_name(query.dtype), _spec(*self._inputs[:2]))
-        kernel(len(query), *self._edges, *self._inputs, *statistics, *arrays)
+def _spec(inputs: AttentionInputs) -> AttentionSpec:
+    _, heads, key_width = inputs.queries.shape
+    return AttentionSpec(heads, key_width, value_width=inputs.keys_and_values.shape[2] - key_width)
+
+
+class _Kernels:
+    """The statistics are [2, owned, heads]: the largest logit of each softmax, and the inverse of its sum."""
+
+    def __init__(self, inputs: AttentionInputs, edge_starts: Tensor, senders: Tensor) -> None:
+        self._inputs = inputs
+        self._spec = _spec(inputs)
+        self._arrays = {"edge_starts": edge_starts, "senders": senders, **inputs._asdict()}
+
+    def _launch(self, generator: Generator, statistics: Tensor, **arrays: Tensor) -> None:
+        kernel = load_kernel(generator, dtype_name(statistics.dtype), self._spec)
+        maxima, inverses = statistics
+        kernel(len(maxima), maxima=maxima, inverses=inverses, **self._arrays, **arrays)
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        query, spec = self._inputs[0], _spec(*self._inputs[:2])
-        output, statistics = query.new_empty(*query.shape[:2], spec.value_width), query.new_empty(2, *query.shape[:2])
-        self._launch(False, statistics, output)
+        queries = self._inputs.queries
+        output = queries.new_empty(len(queries), self._spec.heads, self._spec.value_width)
+        statistics = queries.new_empty(2, len(queries), self._spec.heads)
+        self._launch(generate_attention, statistics, outputs=output)
         return output, statistics
 
-    def reverse(self, adjoint: Tensor, statistics: Tensor) -> Sequence[Tensor]:
-        by_query, by_pairs, by_bias, by_gain = map(torch.zeros_like, self._inputs)
-        self._launch(True, statistics, adjoint.contiguous(), by_query, by_bias, by_gain, by_pairs)
-        return by_query, by_pairs, by_bias, by_gain
+    def reverse(self, grad_output: Tensor, statistics: Tensor) -> AttentionInputs:
+        gradients = AttentionInputs._make(torch.zeros_like(tensor) for tensor in self._inputs)
+        self._launch(
+            generate_attention_reverse,
+            statistics,
+            grad_outputs=grad_output.contiguous(),
+            grad_queries=gradients.queries,
+            grad_keys_and_values=gradients.keys_and_values,
+            grad_biases=gradients.biases,
+            grad_gains=gradients.gains,
+        )
+        return gradients
 
 
-class _Plain(_Form):
-    def _attend(self, query: Tensor, pairs: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
-        starts, senders = self._edges
-        return plain_attention(query, pairs, bias, gain, senders, torch.repeat_interleave(starts.diff()))
+class _Plain:
+    """It keeps no statistics, and computes everything again in reverse."""
+
+    def __init__(self, inputs: AttentionInputs, edge_starts: Tensor, senders: Tensor) -> None:
+        self._inputs = inputs
+        self._attend = partial(plain_attention, senders=senders, receivers=torch.repeat_interleave(edge_starts.diff()))
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        return self._attend(*self._inputs), self._inputs[0].new_empty(0)
+        return self._attend(*self._inputs), self._inputs.queries.new_empty(0)
 
-    def reverse(self, adjoint: Tensor, statistics: Tensor) -> Sequence[Tensor]:
-        return pull_back(self._attend, self._inputs, adjoint)
-
-
-def _spec(query: Tensor, pairs: Tensor) -> AttentionSpec:
-    return AttentionSpec(query.shape[1], query.shape[2], pairs.shape[2] - query.shape[2])
+    def reverse(self, grad_output: Tensor, statistics: Tensor) -> AttentionInputs:
+        return AttentionInputs._make(pull_back(self._attend, self._inputs, grad_output))
 
 
-def _trial(query: Tensor, pairs: Tensor, form: type[_Kernels | _Plain]) -> list[Tensor]:
-    starts, senders = torch.tensor([0, 3, 3, 5]), torch.tensor([2, 1, 2, 0, 1], dtype=torch.int32)
-    shapes = (3, *query.shape[1:]), (3, *pairs.shape[1:]), *[(len(senders), query.shape[1])] * 2
-    inputs = [sample(query, *shape, seed=seed) for seed, shape in enumerate(shapes)]
-    attention = form(inputs, starts.to(query.device), senders.to(query.device))
+def _trial(like: AttentionInputs, form: _Form) -> list[Tensor]:
+    """The output and gradients on a made-up graph of three atoms, with the heads and widths of `like`."""
+    queries = like.queries
+    edge_starts = torch.tensor([0, 3, 3, 5]).to(queries.device)
+    senders = torch.tensor([2, 1, 2, 0, 1], dtype=torch.int32).to(queries.device)
+    inputs = AttentionInputs(
+        queries=sample(queries, 3, *queries.shape[1:], seed=0),
+        keys_and_values=sample(queries, 3, *like.keys_and_values.shape[1:], seed=1),
+        biases=sample(queries, len(senders), queries.shape[1], seed=2),
+        gains=sample(queries, len(senders), queries.shape[1], seed=3),
+    )
+    attention = form(inputs, edge_starts, senders)
     output, statistics = attention.forward()
-    return [output, *attention.reverse(sample(query, *output.shape, seed=4), statistics)]
+    return [output, *attention.reverse(sample(queries, *output.shape, seed=4), statistics)]
 
 
-def device_attention(query: Tensor, pairs: Tensor, bias: Tensor, gain: Tensor, graph: Graph) -> _Kernels | _Plain:
-    forms: list[type[_Kernels | _Plain]] = [_Kernels, _Plain]
-    form = checked("attention", (_spec(query, pairs), query.dtype), forms[0], forms[1], partial(_trial, query, pairs))
-    return form((query, pairs, bias, gain), graph.edge_starts, graph.senders32)
+def checked_attention(graph: Graph, inputs: AttentionInputs) -> FusedAttention:
+    """One call of attention."""
+    inputs = AttentionInputs._make(tensor.detach().contiguous() for tensor in inputs)
+    kernels: _Form = _Kernels
+    plain: _Form = _Plain
+    form = checked("attention", (_spec(inputs), inputs.queries.dtype), kernels, plain, partial(_trial, inputs))
+    return form(inputs, graph.edge_starts, graph.senders32)

@@ -1,40 +1,62 @@
-"""The neighbour search in torch, for ranks on a GPU. It gives what `find_pairs` does."""
+"""The neighbour search for ranks on a GPU, in torch."""
+
+from functools import partial
 
 import numpy as np
 import torch
 
+from gpcalc.backends.base import Search
 from gpcalc.backends.columns import Columns, expand_runs
 from gpcalc.domain.structure import check_apart, check_neighbours
+from gpcalc.graph.workspace import Workspace
 
 _RECEIVERS = 1 << 17  # whose runs exist at once
 _CANDIDATES = 1 << 23  # pairs that are looked at at once
+_ROUNDING = 1e-9  # Å
 
 
-def find_pairs_on(
+def make_search(workspace: Workspace) -> Search:
+    return partial(_find_pairs, workspace.device)
+
+
+def _find_pairs(
     device: torch.device, sites: np.ndarray, own_sites: np.ndarray, cutoff: float, reach: float, site_ids: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    counts, found = [np.empty(0, np.int64)], [np.empty(0, np.int32)]
+    """As `domain.search.find_pairs`: how many sites lie within reach of each own site, and which, nearest first."""
     if len(own_sites) == 0:
-        return counts[0], found[0]
-    points, own = torch.from_numpy(sites).to(device), torch.from_numpy(own_sites).to(device)
-    columns = Columns(points, reach + 1e-9, divisions=2)
-    places, done = columns.places(own), 0
+        return np.empty(0, np.int64), np.empty(0, np.int32)
+    points = torch.from_numpy(sites).to(device)
+    own = torch.from_numpy(own_sites).to(device)
+    columns = Columns(points, reach + _ROUNDING, divisions=2)
+    own_places = columns.places(own)
+    counts = []
+    found = []
+    done = 0
     while done < len(own):
-        runs = columns.runs(places[done : done + _RECEIVERS], places[done : done + _RECEIVERS])
-        candidates = (runs[..., 1] - runs[..., 0]).sum(dim=1).cumsum(0)
-        taken = max(int((candidates <= _CANDIDATES).sum()), 1)  # few, in a collapsed clump, which is then refused
-        receivers, ids = own[done : done + taken], site_ids[own_sites[done : done + taken]]
-        row, place = expand_runs(runs[:taken])
+        # Take as many receivers as have a bearable number of candidates. In a collapsed clump those are few, and the
+        # clump is refused below before it can exhaust the memory.
+        places = own_places[done : done + _RECEIVERS]
+        runs = columns.runs(lowest=places, highest=places)
+        candidates_so_far = (runs[..., 1] - runs[..., 0]).sum(dim=1).cumsum(0)
+        taken = max(int((candidates_so_far <= _CANDIDATES).sum()), 1)
+        receiver_sites = own[done : done + taken]
+        receiver_ids = site_ids[own_sites[done : done + taken]]
+
+        # One entry for each candidate pair.
+        receiver, place = expand_runs(runs[:taken])
         site = columns.order[place]
-        distance = (points[site] - points[receivers[row]]).norm(dim=1)
-        (kept,) = ((distance <= reach + 1e-9) & (site != receivers[row])).nonzero(as_tuple=True)
-        row, site, distance = row[kept], site[kept], distance[kept]
-        check_neighbours(row[distance < cutoff].bincount(minlength=taken).cpu().numpy(), ids, cutoff)
+        distance = (points[site] - points[receiver_sites[receiver]]).norm(dim=1)
+        (kept,) = ((distance <= reach + _ROUNDING) & (site != receiver_sites[receiver])).nonzero(as_tuple=True)
+        receiver = receiver[kept]
+        site = site[kept]
+        distance = distance[kept]
+
+        check_neighbours(receiver[distance < cutoff].bincount(minlength=taken).cpu().numpy(), receiver_ids, cutoff)
         if len(kept):
             closest = int(distance.argmin())
-            check_apart(float(distance[closest]), ids[int(row[closest])], site_ids[int(site[closest])])
-        nearest_first = (2 * row + distance / reach).argsort(stable=True)
-        counts.append(row.bincount(minlength=taken).cpu().numpy())
+            check_apart(float(distance[closest]), receiver_ids[int(receiver[closest])], site_ids[int(site[closest])])
+        nearest_first = (2 * receiver + distance / reach).argsort(stable=True)  # by receiver, and then by distance
+        counts.append(receiver.bincount(minlength=taken).cpu().numpy())
         found.append(site[nearest_first].int().cpu().numpy())
         done += taken
     return np.concatenate(counts), np.concatenate(found)

@@ -19,24 +19,26 @@ def sample(like: Tensor, *shape: int, seed: int) -> Tensor:
 
 
 def checked(name: str, key: Hashable, fused: Form, plain: Form, trial: Callable[[Form], Sequence[Tensor]]) -> Form:
-    """`fused` if its `trial` has once given what that of `plain` does. `key` stands for the generated code."""
+    """Return `fused` if its `trial` gives what that of `plain` does, and otherwise warn and return `plain`.
+
+    The trial is run once for each `key`, which stands for the generated code.
+    """
     if (name, key) not in _verdicts:
-        expected, fault = trial(plain), None
-        try:
-            for found, exact in zip(trial(fused), expected, strict=True):
-                error, size = float((found - exact).abs().max()), float(exact.abs().max())
-                if not error <= _TOLERANCES[exact.dtype] * size:
-                    fault = f"differs from the plain one by {error:.2g} in {size:.2g}"
-        except Exception as error:  # Triton, its C compiler or the GPU's assembler can fail in any way
-            fault = f"cannot be compiled or run ({type(error).__name__}: {str(error).strip()[-300:]})"
-        if fault:
+        fault = _fault(trial, fused, expected=trial(plain))
+        if fault is not None:
             warnings.warn(f"the fused {name} kernel {fault}, so the far slower plain one is used", stacklevel=1)
         _verdicts[name, key] = fault is None
     return fused if _verdicts[name, key] else plain
 
 
-def pull_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], adjoint: Tensor) -> Sequence[Tensor]:
-    """The gradients of adjoint · function(*inputs)."""
-    with torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        return torch.autograd.grad(function(*leaves), leaves, adjoint, materialize_grads=True)
+def _fault(trial: Callable[[Form], Sequence[Tensor]], fused: Form, expected: Sequence[Tensor]) -> str | None:
+    """What is wrong with the fused form, if anything."""
+    try:
+        for found, exact in zip(trial(fused), expected, strict=True):
+            error = float((found - exact).abs().max())
+            size = float(exact.abs().max())
+            if not error <= _TOLERANCES[exact.dtype] * size:  # written so that NaN fails too
+                return f"differs from the plain one by {error:.2g} in {size:.2g}"
+    except Exception as failure:  # Triton, its C compiler or the GPU's assembler can fail in any way
+        return f"cannot be compiled or run ({type(failure).__name__}: {str(failure).strip()[-300:]})"
+    return None

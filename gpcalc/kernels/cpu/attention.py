@@ -10,21 +10,26 @@ from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr
 from gpcalc.kernels.ops import attention as formulas
 from gpcalc.kernels.ops.attention import AttentionSpec
+from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE
 
 SCRATCH_ROWS = 3  # of one value per head
 
 
 class _Operands:
-    """What both kernels begin with: (first receiver, last + 1, edge starts, senders, queries, keys and values,
-    biases, gains, [scale], row maxima, inverse sums, scratch)."""
+    """The arguments that both kernels have, and loops over them. The rows are receivers."""
 
     def __init__(self, code: Function, spec: AttentionSpec) -> None:
         self.code, self.spec = code, spec
-        self.first, self.stop = code.integer_argument(), code.integer_argument()
-        self._starts, self._senders = code.pointer_argument("i64"), code.pointer_argument("i32")
-        self.queries, self._pairs, self.biases, self.gains = (code.pointer_argument() for _ in range(4))
-        self.scale = code.pointer_argument().load(0)
-        self.maxima, self.inverses, scratch = (code.pointer_argument() for _ in range(3))
+        self._starts = code.array("edge_starts", ROWS_AND_ONE, dtype="int64")
+        self._senders = code.array("senders", "edges", dtype="int32")
+        self.queries = code.array("queries", ROWS, spec.heads, spec.key_width)
+        self._pairs = code.array("keys_and_values", "local", spec.heads, spec.pair_width)
+        self.biases = code.array("biases", "edges", spec.heads)
+        self.gains = code.array("gains", "edges", spec.heads)
+        self.maxima = code.array("maxima", ROWS, spec.heads)
+        self.inverses = code.array("inverses", ROWS, spec.heads)
+        self.scale = code.constant(spec.key_width**-0.5, code.real)
+        scratch = code.array("scratch", SCRATCH_ROWS, spec.heads)
         self.scratch = [scratch + row * spec.heads for row in range(SCRATCH_ROWS)]
 
     @contextmanager
@@ -77,11 +82,11 @@ class _Operands:
 
 
 def generate_attention(code: Function, _: Target, spec: AttentionSpec) -> None:
-    """(*operands, outputs). It writes the row maxima and inverse sums."""
+    """It fills `outputs`, `maxima` and `inverses`."""
     operands, heads, width = _Operands(code, spec), spec.heads, spec.value_width
-    outputs = code.pointer_argument()
+    outputs = code.array("outputs", ROWS, spec.heads, spec.value_width)
     logits, decays, earlier = operands.scratch
-    with code.loop(operands.first, operands.stop) as receiver:
+    with code.loop(0, code.count) as receiver:
         maxima, sums = operands.maxima + receiver * heads, operands.inverses + receiver * heads
         output = outputs + receiver * (heads * width)
         operands.fill(maxima, heads, -3e38 if code.real == "float" else -1e308)
@@ -115,13 +120,16 @@ def generate_attention(code: Function, _: Target, spec: AttentionSpec) -> None:
 
 
 def generate_attention_reverse(code: Function, _: Target, spec: AttentionSpec) -> None:
-    """(*operands, dE/d outputs, then the results: dE/d queries, dE/d biases, dE/d gains, dE/d keys and values,
-    and the row of the last for each edge). The last gradient is added to."""
+    """It adds to `grad_keys_and_values`, and fills the other gradients."""
     operands, heads = _Operands(code, spec), spec.heads
-    adjoints, by_query, by_bias, by_gain, by_pair = (code.pointer_argument() for _ in range(5))
-    targets = code.pointer_argument("i32")
+    adjoints = code.array("grad_outputs", ROWS, spec.heads, spec.value_width)
+    by_query = code.array("grad_queries", ROWS, spec.heads, spec.key_width)
+    by_bias = code.array("grad_biases", "edges", spec.heads)
+    by_gain = code.array("grad_gains", "edges", spec.heads)
+    by_pair = code.array("grad_keys_and_values", "sum_count", spec.heads, spec.pair_width)
+    targets = code.array("sum_rows", "edges", dtype="int32")  # the row there that each edge adds to
     means, weights, _unused = operands.scratch
-    with code.loop(operands.first, operands.stop) as receiver:
+    with code.loop(0, code.count) as receiver:
         row = receiver * heads
         saved = {formulas.MAXIMUM: operands.maxima + row, formulas.INVERSE: operands.inverses + row}
         operands.fill(means, heads, 0)

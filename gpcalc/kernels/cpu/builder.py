@@ -11,9 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from gpcalc.kernels.signature import Array, Dimension, Signature, Size
 from gpcalc.runtime.team import CACHE_LINE
 
 _BITS = {"float": 32, "double": 64, "i32": 32, "i64": 64}
+_ELEMENTS = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}
 _INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "rem": "srem"}
 
 
@@ -190,31 +192,33 @@ class Variable:
 
 
 class Function:
-    """One function, `kernel`. Arguments are in the order in which they are asked for; all are 64 bits wide."""
+    """One function, `kernel`. Its first argument is `count`, the number of rows. `array` and `size` declare others."""
 
-    def __init__(self, real: str, vector_bytes: int) -> None:
-        self.real, self.real_bytes = real, _BITS[real] // 8
-        self.dtype, self.lanes = f"float{_BITS[real]}", vector_bytes // self.real_bytes
+    def __init__(self, name: str, dtype: str, vector_bytes: int) -> None:
+        self.dtype = dtype
+        self.real = _ELEMENTS[dtype]
+        self.real_bytes = _BITS[self.real] // 8
+        self.lanes = vector_bytes // self.real_bytes
+        self.signature = Signature(name)
+        self.count = Value(self, "%count", "i64")
         self._names = (f"v{number}" for number in itertools.count())
-        self._arguments: list[str] = []
         self._declarations: dict[str, None] = {}
         self._slots: list[str] = []
         self._lines: list[str] = []
 
-    def integer_argument(self) -> Value:
-        self._arguments.append("i64")
-        return Value(self, f"%a{len(self._arguments)}", "i64")
+    def array(self, name: str, *shape: Dimension, dtype: str | None = None) -> Pointer:
+        """Declare an argument that is an array, by default of the kernel's reals. `signature.py` explains shapes."""
+        dtype = dtype or self.dtype
+        self.signature.declare(Array(name, dtype, shape))
+        return Pointer(self, f"%{name}", _ELEMENTS[dtype])
 
-    def pointer_argument(self, element: str | None = None) -> Pointer:
-        self._arguments.append("ptr")
-        return Pointer(self, f"%a{len(self._arguments)}", element or self.real)
+    def size(self, dimension: str) -> Value:
+        """Declare an argument that is the size of a named dimension of the arrays."""
+        self.signature.declare(Size(dimension))
+        return Value(self, f"%{dimension}", "i64")
 
     def pointer_at(self, address: Value) -> Pointer:
         return Pointer(self, self.emit(f"inttoptr {address} to ptr", "ptr").name, self.real)
-
-    @property
-    def argument_count(self) -> int:
-        return len(self._arguments)
 
     def line(self, text: str) -> None:
         self._lines.append(text)
@@ -292,11 +296,14 @@ class Function:
         self.line(f"br label %{head}\n{after}:")
 
     def text(self) -> str:
-        arguments = ", ".join(f"{kind} %a{number}" for number, kind in enumerate(self._arguments, 1))
+        arguments = [str(self.count)]
+        for argument in self.signature.arguments:
+            kind = "ptr" if isinstance(argument, Array) else "i64"
+            arguments.append(f"{kind} %{argument.name}")
         bits = self.lanes * _BITS[self.real]
         # Without these attributes LLVM splits 512-bit vectors in two on many Intel CPUs.
         attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        head = f"define void @kernel({arguments}) {attributes} {{"
+        head = f"define void @kernel({', '.join(arguments)}) {attributes} {{"
         return "\n".join([*self._declarations, head, *self._slots, *self._lines, "ret void", "}"])
 
 

@@ -5,27 +5,33 @@ import hashlib
 from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from gpcalc.kernels.cpu.builder import Function
+from gpcalc.kernels.cpu.launch import Kernel
 from gpcalc.kernels.cpu.target import Target, host_target
+from gpcalc.kernels.signature import Signature
 from gpcalc.runtime.cache import cache_folder, read_entry, write_entry
 
 Generator = Callable[..., None]  # (code, target, *description)
-_LLVM_TYPES = {"float32": "float", "float64": "double"}
 
 
-class Kernel:
-    """A compiled function of integers and addresses. Calling it releases the GIL."""
+def vector_lanes(dtype: str) -> int:
+    """How many reals one vector holds in the kernels that `load_kernel` gives."""
+    return host_target().vector_bytes // np.dtype(dtype).itemsize
 
-    def __init__(self, machine_code: bytes, target: Target, arguments: int) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
-        self._engine.finalize_object()
-        prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)
-        self.call: Any = prototype(self._engine.get_function_address("kernel"))
+
+def _link(machine_code: bytes, target: Target, signature: Signature) -> Kernel:
+    """Load an object file into this process."""
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+    engine.finalize_object()
+    argument_types = [ctypes.c_int64] * (1 + len(signature.arguments))  # the count, then sizes and addresses
+    function = ctypes.CFUNCTYPE(None, *argument_types)(engine.get_function_address("kernel"))
+    function.engine = engine  # type: ignore[attr-defined]  # the machine code lasts only as long as its engine
+    return Kernel(function, signature)
 
 
 @cache
@@ -43,7 +49,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 
 def generate(generator: Generator, dtype: str, target: Target, *description: Hashable) -> Function:
-    code = Function(_LLVM_TYPES[dtype], target.vector_bytes)
+    code = Function(generator.__name__.removeprefix("generate_"), dtype, target.vector_bytes)
     generator(code, target, *description)
     return code
 
@@ -83,11 +89,12 @@ def _load_kernel(generator: Generator, dtype: str, target: Target, description: 
     name = f"{generator.__module__}.{generator.__name__}"
     key = repr((name, dtype, target, description, _generator_version(), llvm.llvm_version_info))
     path = cache_folder("kernels") / hashlib.sha256(key.encode()).hexdigest()[:32]
-    # An entry is its SHA-256, the number of arguments as one byte, and an object file.
+    # An entry is its SHA-256, the signature as one line of JSON, and an object file.
     entry = _read_verified(path)
     if entry is None:
         code = generate(generator, dtype, target, *description)
         module, machine = optimise(code, target)
-        entry = bytes([code.argument_count]) + machine.emit_object(module)
+        entry = code.signature.to_json().encode() + b"\n" + machine.emit_object(module)
         write_entry(path, hashlib.sha256(entry).digest() + entry)
-    return Kernel(entry[1:], target, entry[0])
+    signature, _, machine_code = entry.partition(b"\n")
+    return _link(machine_code, target, Signature.from_json(signature))

@@ -10,12 +10,14 @@ from functools import partial
 
 import numpy as np
 
+from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value, channel_runs
 from gpcalc.kernels.cpu.printer import Printer, given
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr, symbol
 from gpcalc.kernels.irreps import width
 from gpcalc.kernels.ops.contraction import ContractionSpec
+from gpcalc.kernels.signature import ROWS
 
 
 def pack_coefficients(coefficients: np.ndarray, lanes: int) -> np.ndarray:
@@ -25,14 +27,16 @@ def pack_coefficients(coefficients: np.ndarray, lanes: int) -> np.ndarray:
 
 
 class _Atoms:
-    """What both kernels begin with: (atoms, atomic numbers, address of the coefficients by atomic number,
-    inputs, each atom's multiplier)."""
+    """The arguments that both kernels have, and the loops over them."""
 
     def __init__(self, code: Function, spec: ContractionSpec) -> None:
         self._code, self._spec = code, spec
-        self.count = code.integer_argument()
-        self._numbers, self._addresses = code.pointer_argument("i64"), code.pointer_argument("i64")
-        self.inputs, self.multipliers = code.pointer_argument(), code.pointer_argument()
+        self.count = code.count
+        self._numbers = code.array("numbers", ROWS, dtype="int64")
+        # Only the elements that are present have coefficients, so this table holds addresses.
+        self._addresses = code.array("coefficient_addresses", ATOMIC_NUMBERS, dtype="int64")
+        self.inputs = code.array("inputs", ROWS, width(spec.inputs))
+        self.multipliers = code.array("multipliers", ROWS)
 
     @contextmanager
     def each(self, start: int, stop: int, lanes: int) -> Iterator[tuple[Value, Value]]:
@@ -59,8 +63,10 @@ def _sums(printer: Printer, parts: list[tuple[int, Expr]], zeros: list[Value]) -
 
 
 def generate_contraction(code: Function, _: Target, spec: ContractionSpec) -> None:
-    """(*atoms, outputs)"""
-    atoms, outputs, parts = _Atoms(code, spec), code.pointer_argument(), spec.forward()
+    """It fills `outputs`."""
+    atoms = _Atoms(code, spec)
+    outputs = code.array("outputs", ROWS, width(spec.outputs))
+    parts = spec.forward()
     wide, narrow = width(spec.inputs), width(spec.outputs)
     for start, stop, lanes in channel_runs(spec.channels, code.lanes):
         with atoms.each(start, stop, lanes) as (atom, channel):
@@ -72,9 +78,11 @@ def generate_contraction(code: Function, _: Target, spec: ContractionSpec) -> No
 
 
 def generate_contraction_reverse(code: Function, _: Target, spec: ContractionSpec) -> None:
-    """(*atoms, dE/d outputs, dE/d inputs, dE/d multipliers). The last is added to."""
+    """It fills `grad_inputs`, and adds to `grad_multipliers`."""
     atoms, parts = _Atoms(code, spec), spec.reverse()
-    adjoints, by_input, by_multiplier = (code.pointer_argument() for _ in range(3))
+    adjoints = code.array("grad_outputs", ROWS, width(spec.outputs))
+    by_input = code.array("grad_inputs", ROWS, width(spec.inputs))
+    by_multiplier = code.array("grad_multipliers", ROWS)
     wide, narrow = width(spec.inputs), width(spec.outputs)
     for start, stop, lanes in channel_runs(spec.channels, code.lanes):
         with atoms.each(start, stop, lanes) as (atom, channel):

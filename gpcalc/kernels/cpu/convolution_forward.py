@@ -16,6 +16,7 @@ from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr, invariants, walk
 from gpcalc.kernels.irreps import width
 from gpcalc.kernels.ops.convolution import WEIGHT, ConvolutionSpec, Path
+from gpcalc.kernels.signature import ROWS
 from gpcalc.kernels.tables.packed import paths_from
 
 _WEIGHTS_PER_PASS = 400  # their table then fits an L2 cache of 512 kB
@@ -35,11 +36,11 @@ def _register_groups(paths: list[Path], registers: int) -> list[list[Path]]:
     return groups
 
 
-def generate_forward(code: Function, target: Target, spec: ConvolutionSpec, order: int) -> None:
-    """(*edges, messages)"""
+def generate_convolution(code: Function, target: Target, spec: ConvolutionSpec, order: int) -> None:
+    """It fills `messages`."""
     formulas = {path: spec.forward(path) for path in spec.paths}
     edges = ReceiverEdges(code, spec, order, with_slopes=False)
-    messages = code.pointer_argument()
+    messages = code.array("messages", ROWS, width(spec.messages))
 
     most_weights = _WEIGHTS_PER_PASS_WITH_AVX512 if target.name == "avx512" else _WEIGHTS_PER_PASS
     for sources in input_passes(spec, most_weights):

@@ -18,14 +18,17 @@ from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import ZERO, symbol
 from gpcalc.kernels.irreps import width
 from gpcalc.kernels.ops.convolution import WEIGHT, ConvolutionSpec, Path, coupled_adjoints, harmonic_indices, jacobian
+from gpcalc.kernels.signature import ROWS
 from gpcalc.kernels.tables.packed import control_column, paths_from
 from gpcalc.kernels.tables.slopes import slope_rows
 
 _WEIGHTS_PER_PASS = 1100  # on any CPU, since a pass costs more to begin than in the forward kernel
 
 
-def generate_reverse(code: Function, target: Target, spec: ConvolutionSpec, order: int, to_features: bool) -> None:
-    """(*edges, dE/d messages, dE/d vectors, dE/d features, its row for each edge). Both gradients are added to."""
+def generate_convolution_reverse(
+    code: Function, target: Target, spec: ConvolutionSpec, order: int, to_features: bool
+) -> None:
+    """It adds to `grad_vectors`, and with `to_features` to `grad_features`."""
     reverse = _Reverse(code, target, spec, order, to_features)
     for sources in input_passes(spec, _WEIGHTS_PER_PASS):
         with code.loop(0, reverse.edges.count) as receiver:
@@ -103,8 +106,11 @@ class _Reverse:
         self.coupled = {path: coupled_adjoints(parts) for path, parts in self.formulas.items()}
         self.jacobian = jacobian(spec.max_degree)
         self.edges = ReceiverEdges(code, spec, order, with_slopes=True)
-        self.adjoints, self.by_vector, self.by_feature = (code.pointer_argument() for _ in range(3))
-        self.targets = code.pointer_argument("i32")
+        self.adjoints = code.array("grad_messages", ROWS, width(spec.messages))
+        self.by_vector = code.array("grad_vectors", "edges", 3)
+        if to_features:
+            self.by_feature = code.array("grad_features", "sum_count", width(spec.inputs))
+            self.targets = code.array("sum_rows", "edges", dtype="int32")  # the row there that each edge adds to
 
     def begin(self, receiver: Value, sources: list[int]) -> Pointer:
         """Returns the scratch that is left."""
@@ -190,7 +196,9 @@ class _Reverse:
 
     def _add_gradients(self, edge: Value, stage: _Stage, sweep: _Sweep, prefetch: Callable[[Value], None]) -> None:
         code, edges, lanes = self.code, self.edges, sweep.lanes
-        geometry, sender, target = edges.geometry(edge), edges.sender(edge), self._gradient_row(edge)
+        geometry, sender = edges.geometry(edge), edges.sender(edge)
+        if self.to_features:
+            target = self._gradient_row(edge)
         angles = {
             node: given(geometry[node]()) for node in (symbol("harmonic", i) for i in stage.harmonics * stage.radial)
         }

@@ -8,18 +8,19 @@ from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import symbol
 from gpcalc.kernels.irreps import width
 from gpcalc.kernels.ops.gate import GateSpec
+from gpcalc.kernels.signature import ROWS
 
 
 def generate_gate(code: Function, _: Target, spec: GateSpec, reverse: bool) -> None:
-    """Forward: (rows, inputs, outputs). Reverse: (rows, inputs, dE/d outputs, dE/d inputs)."""
-    rows = code.integer_argument()
-    inputs, outputs = code.pointer_argument(), code.pointer_argument()
-    gradients = code.pointer_argument() if reverse else inputs
+    """The forward kernel fills `outputs`, and the reverse one `grad_inputs`."""
+    inputs = code.array("inputs", ROWS, width(spec.inputs))
+    outputs = code.array("grad_outputs" if reverse else "outputs", ROWS, width(spec.outputs))
+    gradients = code.array("grad_inputs", ROWS, width(spec.inputs)) if reverse else inputs
 
     def load(row: Pointer, column: int, lanes: int) -> Value:
         return row.load(column, lanes).resize(code.lanes)
 
-    with code.loop(0, rows) as row:
+    with code.loop(0, code.count) as row:
         for index, (read, written) in enumerate(spec.columns):
             for start, stop, lanes in channel_runs(spec.outputs[index].channels, code.lanes):
                 with code.loop(start, stop, lanes) as channel:

@@ -3,26 +3,27 @@
 from gpcalc.domain.conventions import VOIGT
 from gpcalc.kernels.cpu.builder import Function, Variable
 from gpcalc.kernels.cpu.target import Target
+from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE
 
 
 def generate_select(code: Function, _: Target) -> None:
-    """Keep the skin list's edges that are shorter than the cutoff.
-
-    (receivers, [cutoff²], skin starts, skin sites, atom of each site, site positions, receiver positions,
-    then the results: edge starts, sites, senders, vectors, each receiver's shortest distance²)
-    """
-    receivers = code.integer_argument()
-    limit = code.pointer_argument("double").load(0)
-    skin_starts = code.pointer_argument("i64")
-    skin_sites, site_atoms = code.pointer_argument("i32"), code.pointer_argument("i32")
-    site_positions, positions = code.pointer_argument("double"), code.pointer_argument("double")
-    starts = code.pointer_argument("i64")
-    sites, senders = code.pointer_argument("i32"), code.pointer_argument("i32")
-    vectors, shortest = code.pointer_argument(), code.pointer_argument("double")
+    """Keep the skin list's edges that are shorter than the cutoff. The rows are all the owned atoms at once."""
+    limit = code.array("squared_cutoff", 1, dtype="float64").load(0)
+    skin_starts = code.array("skin_starts", ROWS_AND_ONE, dtype="int64")
+    skin_sites = code.array("skin_sites", "candidates", dtype="int32")
+    site_atoms = code.array("site_atoms", "sites", dtype="int32")
+    site_positions = code.array("site_positions", "sites", 3, dtype="float64")
+    positions = code.array("positions", ROWS, 3, dtype="float64")
+    # The results have room for every candidate.
+    starts = code.array("edge_starts", ROWS_AND_ONE, dtype="int64")
+    sites = code.array("edge_sites", "candidates", dtype="int32")
+    senders = code.array("senders", "candidates", dtype="int32")
+    vectors = code.array("vectors", "candidates", 3)
+    shortest = code.array("shortest", ROWS, dtype="float64")  # the squared distance to the nearest sender
 
     kept = Variable(code.constant(0, "i64"))
     starts.store(0, kept.get())
-    with code.loop(0, receivers) as receiver:
+    with code.loop(0, code.count) as receiver:
         centre = [positions.load(receiver * 3 + axis) for axis in range(3)]
         nearest = Variable(limit)
         with code.loop(skin_starts.load(receiver), skin_starts.load(receiver + 1)) as candidate:
@@ -41,12 +42,14 @@ def generate_select(code: Function, _: Target) -> None:
 
 
 def generate_spread(code: Function, _: Target) -> None:
-    """(receivers, edge starts, senders, vectors, dE/d vectors, rows of 3 forces and 6 virials to add to)"""
-    receivers = code.integer_argument()
-    starts, senders = code.pointer_argument("i64"), code.pointer_argument("i32")
-    vectors, gradients, rows = (code.pointer_argument(), code.pointer_argument(), code.pointer_argument("double"))
+    """Add each edge's gradient to the forces and virials of its two ends. The rows are all the owned atoms at once."""
+    starts = code.array("edge_starts", ROWS_AND_ONE, dtype="int64")
+    senders = code.array("senders", "edges", dtype="int32")
+    vectors = code.array("vectors", "edges", 3)
+    gradients = code.array("grad_vectors", "edges", 3)
+    rows = code.array("forces_and_virials", "local", 9, dtype="float64")
 
-    with code.loop(0, receivers) as receiver:
+    with code.loop(0, code.count) as receiver:
         sums = [Variable(code.constant(0, "double")) for _ in range(9)]
         with code.loop(starts.load(receiver), starts.load(receiver + 1)) as edge:
             vector = [vectors.load(edge * 3 + axis).to("double") * 0.25 for axis in range(3)]

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable, channel_runs
-from gpcalc.kernels.cpu.compiler import load_kernel
-from gpcalc.kernels.cpu.target import Target, host_target
+from gpcalc.kernels.cpu.compiler import load_kernel, vector_lanes
+from gpcalc.kernels.cpu.launch import Kernel
+from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.irreps import SCALAR, offsets, width
 from gpcalc.kernels.ops.linear import LinearSpec
+from gpcalc.kernels.signature import ROWS
 from gpcalc.runtime.team import aligned, aligned_zeros
 
 MOST_ROWS = 192  # in a tile whose matrices depend on the element
@@ -29,35 +31,30 @@ class LinearOptions:
     by_element: bool = False
 
 
-class LinearKernel:
-    """`kernel(rows, source, target, atomic numbers)` on addresses of contiguous rows."""
-
-    def __init__(
-        self,
-        spec: LinearSpec,
-        matrices: Sequence[np.ndarray],  # [inputs, outputs], or with `slots` [elements, inputs, outputs]
-        dtype: str,
-        accumulate: bool = False,  # add to the target
-        bias: np.ndarray | None = None,  # of the scalars
-        slots: np.ndarray | None = None,  # for each atomic number, which matrix
-    ) -> None:
-        panel = _PANEL_VECTORS * host_target().vector_bytes // np.dtype(dtype).itemsize
-        elements = 1 if slots is None else len(matrices[0])
-        self._weights = aligned_zeros(elements * _weight_starts(spec, panel)[-1], dtype).reshape(elements, -1)
-        for start, matrix in zip(_weight_starts(spec, panel), matrices, strict=False):
-            padded = np.pad(
-                matrix.reshape(elements, *matrix.shape[-2:]), [(0, 0), (0, 0), (0, -matrix.shape[-1] % panel)]
-            )
-            panels = padded.reshape(*padded.shape[:2], -1, panel).swapaxes(1, 2).reshape(elements, -1)
-            self._weights[:, start : start + panels.shape[1]] = panels
-        self._bias = aligned(np.pad(np.empty(0) if bias is None else bias, (0, panel)), dtype)
-        self._slots = aligned(np.zeros(1) if slots is None else slots, "int64")
-        self._addresses = [array.ctypes.data for array in (self._weights, self._bias, self._slots)]
-        options = LinearOptions(accumulate, bias is not None, slots is not None)
-        self._call = load_kernel(generate_linear, dtype, spec, options).call
-
-    def __call__(self, rows: int, source: int, target: int, numbers: int) -> None:
-        self._call(rows, source, target, numbers, *self._addresses)
+def linear_kernel(
+    spec: LinearSpec,
+    matrices: Sequence[np.ndarray],  # [inputs, outputs], or with `slots` [elements, inputs, outputs]
+    dtype: str,
+    accumulate: bool = False,  # add to the outputs
+    bias: np.ndarray | None = None,  # of the scalars
+    slots: np.ndarray | None = None,  # for each atomic number, which matrix
+) -> Kernel:
+    """The kernel with its weights bound. `inputs` and `outputs` are left, and with `slots` also `numbers`."""
+    panel = _PANEL_VECTORS * vector_lanes(dtype)
+    elements = 1 if slots is None else len(matrices[0])
+    starts = _weight_starts(spec, panel)
+    weights = aligned_zeros(elements * starts[-1], dtype).reshape(elements, starts[-1])
+    for start, matrix in zip(starts, matrices, strict=False):
+        padded = np.pad(matrix.reshape(elements, *matrix.shape[-2:]), [(0, 0), (0, 0), (0, -matrix.shape[-1] % panel)])
+        panels = padded.reshape(*padded.shape[:2], -1, panel).swapaxes(1, 2).reshape(elements, -1)
+        weights[:, start : start + panels.shape[1]] = panels
+    options = LinearOptions(accumulate, biased=bias is not None, by_element=slots is not None)
+    kernel = load_kernel(generate_linear, dtype, spec, options).bind(weights=weights)
+    if bias is not None:
+        kernel = kernel.bind(bias=aligned(np.pad(bias, (0, panel)), dtype))
+    if slots is not None:
+        kernel = kernel.bind(slots=aligned(slots, "int64"))
+    return kernel
 
 
 def _weight_starts(spec: LinearSpec, panel: int) -> list[int]:
@@ -82,18 +79,19 @@ def generate_linear(code: Function, target: Target, spec: LinearSpec, options: L
 class _Linear:
     def __init__(self, code: Function, target: Target, spec: LinearSpec, options: LinearOptions) -> None:
         self.code, self.spec, self.options = code, spec, options
-        self.rows = code.integer_argument()
-        self.source, self.result, self.numbers = (
-            code.pointer_argument(),
-            code.pointer_argument(),
-            code.pointer_argument("i64"),
-        )
-        self.weights, self.bias, self.slots = (
-            code.pointer_argument(),
-            code.pointer_argument(),
-            code.pointer_argument("i64"),
-        )
-        self.panel, self.heights = _PANEL_VECTORS * code.lanes, (12, 4, 1) if target.roomy else (6, 2, 1)
+        self.panel = _PANEL_VECTORS * code.lanes
+        self.heights = (12, 4, 1) if target.roomy else (6, 2, 1)
+        self.rows = code.count
+        self.source = code.array("inputs", ROWS, width(spec.inputs))
+        self.result = code.array("outputs", ROWS, width(spec.outputs))
+        self.weights = code.array("weights", "elements", _weight_starts(spec, self.panel)[-1])
+        if options.biased:
+            scalars = next(block.channels for block in spec.outputs if block.irrep == SCALAR)
+            self.bias = code.array("bias", scalars + self.panel)  # padded, since it is loaded in whole vectors
+        if options.by_element:
+            code.signature.most_rows = MOST_ROWS
+            self.numbers = code.array("numbers", ROWS, dtype="int64")
+            self.slots = code.array("slots", "atomic_numbers", dtype="int64")
 
     def multiply_by_element(self) -> None:
         """At an element's first row, list all its rows and multiply them together."""

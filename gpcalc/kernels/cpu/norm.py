@@ -7,16 +7,21 @@ from gpcalc.kernels.cpu.printer import Printer, given
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr
 from gpcalc.kernels.ops import norm as formulas
+from gpcalc.kernels.signature import ROWS
 
 
 def generate_norm(code: Function, _: Target, row_width: int, reverse: bool) -> None:
-    """(rows, inputs, metric, gain, results). In reverse the results hold dE/d outputs, and become dE/d inputs."""
-    rows = code.integer_argument()
-    inputs, metric, gain, results = (code.pointer_argument() for _ in range(4))
-    with code.loop(0, rows) as row:
+    """The forward kernel fills `outputs`, and the reverse one `grad_inputs`."""
+    inputs = code.array("inputs", ROWS, row_width)
+    metric = code.array("metric", row_width)
+    gain = code.array("gain", row_width)
+    grad_outputs = code.array("grad_outputs", ROWS, row_width) if reverse else None
+    results = code.array("grad_inputs" if reverse else "outputs", ROWS, row_width)
+    with code.loop(0, code.count) as row:
         result = results + row * row_width
         arrays = {formulas.INPUT: inputs + row * row_width, formulas.METRIC: metric, formulas.GAIN: gain}
-        arrays |= {formulas.ADJOINT: result} if reverse else {}
+        if grad_outputs is not None:
+            arrays[formulas.ADJOINT] = grad_outputs + row * row_width
 
         def columns(known: dict[Expr, Callable[[], Value]]) -> Iterator[tuple[Printer, Value, int]]:
             for start, stop, lanes in channel_runs(row_width, code.lanes):

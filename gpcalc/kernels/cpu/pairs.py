@@ -9,19 +9,25 @@ from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr, symbol
 from gpcalc.kernels.ops.convolution import VECTOR
 from gpcalc.kernels.ops.pairs import INSIDE, SQUARE, PairSum
+from gpcalc.kernels.signature import ROWS
 
 
 def generate_pair_sum(code: Function, _: Target, spec: PairSum) -> None:
-    """(groups, runs for each, kinds, runs [group, run, first and last + 1], each site's atom, each atom's kind,
-    centres [group, axis, lane], sites [site, axis], own values [group, kind, column, lane], other values
-    [atom, column], results [group, term, lane])"""
-    groups, run_count, kind_count = (code.integer_argument() for _ in range(3))
-    runs, site_atoms, kinds = code.pointer_argument("i32"), code.pointer_argument("i64"), code.pointer_argument("i64")
-    centres, sites, owns, others, results = (code.pointer_argument() for _ in range(5))
-    terms, lanes = spec.terms(), code.lanes
+    """The rows are groups of receivers. It fills `results`."""
+    runs = code.array("runs", ROWS, "run_count", 2, dtype="int32")  # of sites: the first, and the last + 1
+    site_atoms = code.array("site_atoms", "site_count", dtype="int64")
+    kinds = code.array("kinds", "atoms", dtype="int64")
+    centres = code.array("centres", ROWS, 3, code.lanes)
+    sites = code.array("sites", "site_count", 3)
+    owns = code.array("owns", ROWS, "kind_count", spec.own_columns, code.lanes)
+    others = code.array("others", "atoms", spec.other_columns)
+    results = code.array("results", ROWS, len(spec.terms), code.lanes)
+    run_count = code.size("run_count")
+    kind_count = code.size("kind_count")
+    terms, lanes = spec.terms, code.lanes
     ones = code.constant(1, code.real, lanes)
 
-    with code.loop(0, groups) as group:
+    with code.loop(0, code.count) as group:
         sums = [Variable(code.zeros()) for _ in terms]
         centre = centres + group * (3 * lanes)
         with (

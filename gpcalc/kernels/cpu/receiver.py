@@ -13,6 +13,7 @@ from gpcalc.kernels.cpu.table import TableReader
 from gpcalc.kernels.expression import Expr, symbol
 from gpcalc.kernels.irreps import width
 from gpcalc.kernels.ops.convolution import VECTOR, ConvolutionSpec, harmonics
+from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE
 from gpcalc.kernels.tables.packed import polynomial_width, slope_column
 
 L1_BUDGET = 24_000  # bytes of a receiver's coupled adjoints that one sweep over its edges may read
@@ -26,18 +27,20 @@ def scratch_values(spec: ConvolutionSpec, order: int, lanes: int) -> tuple[int, 
 
 
 class ReceiverEdges:
-    """The prologue that both kernels share, and the arguments that they begin with: (receivers, edge starts,
-    their atomic numbers, senders, atomic numbers by sender, vectors, features, scratch, *table)."""
+    """The prologue that both kernels share, and the arguments that they both have. The rows are receivers."""
 
     def __init__(self, code: Function, spec: ConvolutionSpec, order: int, with_slopes: bool) -> None:
         self.code, self.spec, self.order = code, spec, order
         self._weights = polynomial_width(order) if with_slopes else order
         self._first_address = self._weights + self._weights % 2  # addresses are aligned to eight bytes
-        self.count = code.integer_argument()
-        self._starts, self._receiver_numbers = code.pointer_argument("i64"), code.pointer_argument("i64")
-        self._senders, self._sender_numbers = code.pointer_argument("i32"), code.pointer_argument("i64")
-        self._vectors, self._features = code.pointer_argument(), code.pointer_argument()
-        self._scratch = code.pointer_argument()
+        self.count = code.count
+        self._starts = code.array("edge_starts", ROWS_AND_ONE, dtype="int64")
+        self._receiver_numbers = code.array("receiver_numbers", ROWS, dtype="int64")
+        self._senders = code.array("senders", "edges", dtype="int32")
+        self._sender_numbers = code.array("sender_numbers", "sender_count", dtype="int64")
+        self._vectors = code.array("vectors", "edges", 3)
+        self._features = code.array("features", "sender_count", width(spec.inputs))
+        self._scratch = code.array("scratch", "scratch_values")
         self.table = TableReader(code, spec, order)
 
     def prepare(self, receiver: Value, sources: list[int], geometry: list[Expr]) -> Pointer:

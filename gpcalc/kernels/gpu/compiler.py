@@ -2,12 +2,14 @@
 
 import hashlib
 import linecache
+import math
 import os
 from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
 from gpcalc.kernels.gpu.source import Module, Source
+from gpcalc.kernels.signature import Array, Binding, SignatureError
 
 Generator = Callable[..., None]  # (module, *description)
 OPTIONS = {"num_warps": 1, "enable_fp_fusion": True}
@@ -27,18 +29,37 @@ def _jit(code: Source) -> Any:
     scope: dict[str, Any] = {"tl": triton.language, "__name__": "gpcalc_kernel"}
     exec(compile(text, name, "exec"), scope)
     # Otherwise a tile of one atom, or a slice at an odd address, would be compiled anew.
-    arguments = list(code.signature)
+    arguments = list(code.argument_types)
     return triton.jit(do_not_specialize=arguments, do_not_specialize_on_alignment=arguments)(scope["kernel"])
 
 
 class Kernel:
-    def __init__(self, generator: Generator, dtype: str, description: tuple, for_interpreter: bool) -> None:
-        generator(module := Module(dtype, for_interpreter), *description)
-        self.pieces = [(code, _jit(code)) for code in module.sources]
+    """Generated Triton with a signature. `kernel(count, name=tensor, ...)` checks the tensors and launches it."""
 
-    def __call__(self, count: int, *arguments: Any) -> None:
-        for code, function in self.pieces if count else ():
-            function[-(-count // code.rows), code.jobs](count, *arguments, **OPTIONS)
+    def __init__(self, generator: Generator, dtype: str, description: tuple, for_interpreter: bool) -> None:
+        module = Module(generator.__name__.removeprefix("generate_"), dtype, for_interpreter)
+        generator(module, *description)
+        self.pieces = [(code, _jit(code)) for code in module.sources]
+        self.signature = module.sources[0].signature
+
+    def __call__(self, count: int, **tensors: Any) -> None:
+        binding = Binding(self.signature).with_arrays(tensors)
+        binding.check_launch(0, count)
+        devices = {tensor.device for tensor in tensors.values()}
+        if len(devices) > 1:
+            names = " and ".join(sorted(map(str, devices)))
+            raise SignatureError(f"the kernel {self.signature.kernel} needs its tensors on one device, not on {names}")
+        values = []
+        for argument in self.signature.arguments:
+            values.append(tensors[argument.name] if isinstance(argument, Array) else binding.sizes[argument.name])
+        if count > 0:
+            self.launch(count, values)
+
+    def launch(self, count: int, values: list[Any]) -> None:
+        """Queue every piece, with arguments that have been checked."""
+        for code, function in self.pieces:
+            grid = math.ceil(count / code.rows), code.jobs
+            function[grid](count, *values, **OPTIONS)
 
 
 @cache

@@ -7,13 +7,13 @@ from gpcalc.kernels.expression import Expr, symbol, walk
 from gpcalc.kernels.gpu.source import Module, Printer, Source
 from gpcalc.kernels.irreps import width
 from gpcalc.kernels.ops.contraction import ContractionSpec
+from gpcalc.kernels.signature import ROWS
 
 _COEFFICIENTS_PER_PIECE = 40
 
 
 def generate_contraction(module: Module, spec: ContractionSpec, reverse: bool) -> None:
-    """(each atom's slot, coefficients, inputs, outputs), and for the reverse dE/d outputs in their place and then
-    dE/d inputs. The last is added to."""
+    """The forward kernel adds to `outputs`, and the reverse one to `grad_inputs`."""
     pieces, read = list[list[tuple[int, Expr]]](), set[Expr]()
     for part in spec.reverse() if reverse else spec.forward():
         own = {node for node in walk([part[1]]) if node.kind == "coefficient"}
@@ -27,8 +27,14 @@ def generate_contraction(module: Module, spec: ContractionSpec, reverse: bool) -
 
 
 def _generate_piece(code: Source, spec: ContractionSpec, parts: list[tuple[int, Expr]], reverse: bool) -> None:
-    code.pointers("slots", to="i64")
-    code.pointers("coefficients", "inputs", "outputs", *["by_input"] * reverse)
+    code.array("slots", ROWS, dtype="int64")  # which coefficients each atom takes
+    code.array("coefficients", "elements", len(spec.terms), spec.channels)
+    code.array("inputs", ROWS, width(spec.inputs))
+    if reverse:
+        code.array("grad_outputs", ROWS, width(spec.outputs))
+        code.array("grad_inputs", ROWS, width(spec.inputs))
+    else:
+        code.array("outputs", ROWS, width(spec.outputs))
     channels, terms, wide, narrow = spec.channels, len(spec.terms), width(spec.inputs), width(spec.outputs)
     code.tile(channels)
     code.channels(channels)
@@ -39,8 +45,9 @@ def _generate_piece(code: Source, spec: ContractionSpec, parts: list[tuple[int, 
 
     inputs = loads("input", f"inputs + row * {wide}", wide // channels)
     inputs |= loads("coefficient", f"coefficients + tl.load(slots + row) * {terms * channels}", terms)
-    inputs |= loads("adjoint", f"outputs + row * {narrow}", narrow // channels)
-    target = code.let(f"by_input + row * {wide} + channel" if reverse else f"outputs + row * {narrow} + channel")
+    if reverse:
+        inputs |= loads("adjoint", f"grad_outputs + row * {narrow}", narrow // channels)
+    target = code.let(f"grad_inputs + row * {wide} + channel" if reverse else f"outputs + row * {narrow} + channel")
     printer, sums = Printer(code, inputs), dict[int, str]()
     for index, part in parts:
         code.accumulate(sums, index, printer(part))

@@ -21,7 +21,8 @@ from gpcalc.kernels.ops.convolution import (
     harmonics,
     jacobian,
 )
-from gpcalc.kernels.tables.packed import control_column, polynomial_width, row_width, slope_column
+from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE
+from gpcalc.kernels.tables.packed import control_column, controls_width, polynomial_width, row_width, slope_column
 from gpcalc.kernels.tables.slopes import slope_rows
 
 _HELD_REGISTERS = 64  # for what a kernel keeps from edge to edge; the loop's own values take about as many again
@@ -40,26 +41,35 @@ class Record:
         self.slots = {key: slot for slot, key in enumerate(keys)}
 
 
-def _begin(code: Source, columns: int) -> str:
-    """Declares (edge starts, senders, records), and returns the most edges that any of the program's rows has."""
-    code.pointers("starts", to="i64")
-    code.pointers("senders", to="i32")
-    code.pointers("records")
+def _begin(code: Source, columns: int, record: Record) -> str:
+    """Declares the arguments that all kernels have, and returns the most edges that any of the program's rows has."""
+    code.array("edge_starts", ROWS_AND_ONE, dtype="int64")
+    code.array("senders", "edges", dtype="int32")
+    code.array("records", "tile_edges", len(record.slots))  # the first is that of the first row's first edge
     code.tile(columns)
-    code.line("origin = tl.load(starts)")
-    code.line("first = tl.load(starts + row)")
-    code.line("degree = tl.where(present, tl.load(starts + row + 1) - first, 0).to(tl.int32)")
+    code.line("origin = tl.load(edge_starts)")
+    code.line("first = tl.load(edge_starts + row)")
+    code.line("degree = tl.where(present, tl.load(edge_starts + row + 1) - first, 0).to(tl.int32)")
     return code.let("tl.max(degree)")
 
 
 def generate_records(module: Module, max_degree: int, order: int, reverse: bool) -> None:
-    """(edge starts, senders, records, receivers' numbers, numbers by sender, vectors, *the table's lookup)"""
+    """It fills `records`."""
     code = module.kernel()
-    most, slots = _begin(code, WARP), Record(max_degree, order, reverse).slots
+    layout = Record(max_degree, order, reverse)
+    most = _begin(code, WARP, layout)
+    slots = layout.slots
     stride = polynomial_width(order)
-    code.pointers("receiver_numbers", "sender_numbers", to="i64")
-    code.pointers("vectors", "polynomials", "knots", "scales")
-    code.pointers("grids", "first_rows", "grid_starts", "choices", to="i32")
+    code.array("receiver_numbers", ROWS, dtype="int64")
+    code.array("sender_numbers", "sender_count", dtype="int64")
+    code.array("vectors", "edges", 3)
+    code.array("polynomials", "intervals", order, polynomial_width(order))
+    code.array("knots", "intervals")
+    code.array("scales", "splines", 2)
+    code.array("grids", "cells", dtype="int32")
+    code.array("first_rows", "intervals", dtype="int32")
+    code.array("grid_starts", "splines", dtype="int32")
+    code.array("choices", ATOMIC_NUMBERS, ATOMIC_NUMBERS, dtype="int32")
     with code.loop(0, most, code.lanes) as step:
         live = code.let(f"{step} + lane < degree")
         edge = code.let(f"tl.where({live}, first + {step} + lane, origin)")
@@ -132,11 +142,11 @@ class _Edge:
 
 
 def _pieces(
-    module: Module, spec: ConvolutionSpec, held: Callable[[Path], int]
+    module: Module, spec: ConvolutionSpec, record: Record, messages: str, held: Callable[[Path], int]
 ) -> Iterator[tuple[Source, list[Path], str]]:
     """A kernel for each group of paths, with the most edges of its rows. A group has one input block, and few degrees.
 
-    They begin with (edge starts, senders, records, features, messages or their adjoints, the table's rows, controls).
+    `messages` names the argument that has a row for each receiver: the messages, or their gradient.
     """
     groups, room = list[list[Path]](), _HELD_REGISTERS // (2 if module.dtype == "float64" else 1)
     for path in sorted(spec.paths):
@@ -146,18 +156,19 @@ def _pieces(
             groups.append([path])
     for group in groups:
         code = module.kernel()
-        most = _begin(code, spec.channels(group[0]))
-        code.pointers("features", "messages")
-        code.integers("table_rows")
-        code.pointers("controls")
+        most = _begin(code, spec.channels(group[0]), record)
+        code.array("features", "sender_count", width(spec.inputs))
+        code.array(messages, ROWS, width(spec.messages))
+        code.array("controls", "table_rows", controls_width(spec, WARP))
+        code.size("table_rows")
         code.channels(spec.channels(group[0]))
-        code.line(f"message = messages + row * {width(spec.messages)} + channel")
+        code.line(f"message = {messages} + row * {width(spec.messages)} + channel")
         yield code, group, most
 
 
-def generate_forward(module: Module, spec: ConvolutionSpec, order: int) -> None:
+def generate_convolution(module: Module, spec: ConvolutionSpec, order: int) -> None:
     record = Record(spec.max_degree, order, reverse=False)
-    for code, group, most in _pieces(module, spec, lambda path: path.output.size + order):
+    for code, group, most in _pieces(module, spec, record, "messages", lambda path: path.output.size + order):
         sums = {(path, c): code.zeros() for path in group for c in range(path.output.size)}
         with code.loop(0, most) as step:
             edge = _Edge(code, spec, record, group[0].source, step)
@@ -170,12 +181,14 @@ def generate_forward(module: Module, spec: ConvolutionSpec, order: int) -> None:
             code.store(f"message + {spec.message_offsets(path)[c]}", running, "present & exist")
 
 
-def generate_reverse(module: Module, spec: ConvolutionSpec, order: int, to_features: bool) -> None:
-    """The further arguments are dE/d vectors and dE/d features. Both are added to."""
+def generate_convolution_reverse(module: Module, spec: ConvolutionSpec, order: int, to_features: bool) -> None:
+    """It adds to `grad_vectors`, and with `to_features` to `grad_features`."""
     record, formulas = Record(spec.max_degree, order, reverse=True), {path: spec.reverse(path) for path in spec.paths}
     coupled = {path: coupled_adjoints(parts) for path, parts in formulas.items()}
-    for code, group, most in _pieces(module, spec, lambda path: len(coupled[path]) + order):
-        code.pointers("by_vector", "by_feature")
+    for code, group, most in _pieces(module, spec, record, "grad_messages", lambda path: len(coupled[path]) + order):
+        code.array("grad_vectors", "edges", 3)
+        if to_features:
+            code.array("grad_features", "sender_count", width(spec.inputs))
         held = {}
         for path in group:
             columns = enumerate(spec.message_offsets(path))
@@ -199,7 +212,7 @@ def generate_reverse(module: Module, spec: ConvolutionSpec, order: int, to_featu
                 code.accumulate(by_angle, 0, code.let(f"{slope} * ({by_weight})"))
             for a, value in by_feature.items():
                 column = spec.feature_columns(group[0].source)[a]
-                code.add_atomically(f"by_feature + {edge.sender} + {column}", value, f"{edge.live} & exist")
+                code.add_atomically(f"grad_features + {edge.sender} + {column}", value, f"{edge.live} & exist")
             for axis in range(3):
                 terms = " + ".join(f"{by} * {edge.recorded('jacobian', index, axis)}" for index, by in by_angle.items())
-                code.add_atomically(f"by_vector + {edge.index} * 3 + {axis}", code.row_sum(terms), edge.live)
+                code.add_atomically(f"grad_vectors + {edge.index} * 3 + {axis}", code.row_sum(terms), edge.live)

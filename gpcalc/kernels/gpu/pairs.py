@@ -7,19 +7,26 @@ from gpcalc.kernels.expression import Expr, symbol
 from gpcalc.kernels.gpu.source import WARP, Module, Printer
 from gpcalc.kernels.ops.convolution import VECTOR
 from gpcalc.kernels.ops.pairs import INSIDE, SQUARE, PairSum
+from gpcalc.kernels.signature import ROWS
 
 
 def generate_pair_sum(module: Module, spec: PairSum) -> None:
     """With the arguments of the CPU's kernel."""
     code = module.kernel()
-    code.integers("run_count", "kind_count")
-    code.pointers("runs", to="i32")
-    code.pointers("site_atoms", "kinds", to="i64")
-    code.pointers("centres", "sites", "owns", "others", "results")
+    code.array("runs", ROWS, "run_count", 2, dtype="int32")  # of sites: the first, and the last + 1
+    code.array("site_atoms", "site_count", dtype="int64")
+    code.array("kinds", "atoms", dtype="int64")
+    code.array("centres", ROWS, 3, WARP)
+    code.array("sites", "site_count", 3)
+    code.array("owns", ROWS, "kind_count", spec.own_columns, WARP)
+    code.array("others", "atoms", spec.other_columns)
+    code.array("results", ROWS, len(spec.terms), WARP)
+    code.size("run_count")
+    code.size("kind_count")
     code.line("group = tl.program_id(0).to(tl.int64)")
     code.line(f"lane = tl.arange(0, {WARP})")
     centre = [code.load(f"centres + (group * 3 + {axis}) * {WARP} + lane") for axis in range(3)]
-    terms = spec.terms()
+    terms = spec.terms
     sums = [code.let(f"tl.zeros([{WARP}], {code.real})") for _ in terms]
     with code.loop(0, "run_count") as run:
         bounds = code.let(f"runs + (group * run_count + {run}) * 2")

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from gpcalc.kernels.expression import Expr
+from gpcalc.kernels.signature import Array, Dimension, Signature, Size
 
 WARP = 32
 _INTERPRETED_ROWS = 64  # the interpreter pays for each operation, whatever its size
+_POINTER_TYPES = {"float32": "*fp32", "float64": "*fp64", "int32": "*i32", "int64": "*i64"}
 _FORMS = {
     "exp": "tl.exp({0})",
     "reciprocal": "1.0 / {0}",
@@ -27,18 +29,28 @@ def power_of_two(least: int) -> int:
 class Source:
     """One function, `kernel`, whose first argument is `count`. Its grid is [count / rows, jobs]."""
 
-    def __init__(self, dtype: str, for_interpreter: bool) -> None:
+    def __init__(self, name: str, dtype: str, for_interpreter: bool) -> None:
         self.dtype, self.real, self._for_interpreter = dtype, f"tl.{dtype}", for_interpreter
         self.rows = self.lanes = self.jobs = 1
-        self.signature = {"count": "i32"}
+        self.signature = Signature(name)
         self._lines: list[str] = []
         self._depth, self._names = 1, (f"v{number}" for number in itertools.count())
 
-    def pointers(self, *names: str, to: str = "") -> None:
-        self.signature |= dict.fromkeys(names, f"*{to or self.real.replace('tl.float', 'fp')}")
+    def array(self, name: str, *shape: Dimension, dtype: str | None = None) -> None:
+        """Declare an argument that is an array, by default of the kernel's reals. `signature.py` explains shapes."""
+        self.signature.declare(Array(name, dtype or self.dtype, shape))
 
-    def integers(self, *names: str) -> None:
-        self.signature |= dict.fromkeys(names, "i32")
+    def size(self, dimension: str) -> None:
+        """Declare an argument that is the size of a named dimension of the arrays."""
+        self.signature.declare(Size(dimension))
+
+    @property
+    def argument_types(self) -> dict[str, str]:
+        """By name and in order, as Triton writes them."""
+        types = {"count": "i32"}
+        for argument in self.signature.arguments:
+            types[argument.name] = _POINTER_TYPES[argument.dtype] if isinstance(argument, Array) else "i32"
+        return types
 
     def tile(self, columns: int) -> None:
         """Programs take [rows, lanes] tiles. It defines `row`, clamped to those that are `present`, and `lane`."""
@@ -90,7 +102,7 @@ class Source:
         self._depth -= 1
 
     def text(self) -> str:
-        return "\n".join([f"def kernel({', '.join(self.signature)}):", *self._lines, ""])
+        return "\n".join([f"def kernel({', '.join(self.argument_types)}):", *self._lines, ""])
 
 
 class Module:
@@ -99,11 +111,12 @@ class Module:
     Triton's time to compile a kernel grows with the cube of its length, so long operations come in pieces.
     """
 
-    def __init__(self, dtype: str, for_interpreter: bool) -> None:
+    def __init__(self, name: str, dtype: str, for_interpreter: bool) -> None:
+        self._name = name
         self.dtype, self._for_interpreter, self.sources = dtype, for_interpreter, list[Source]()
 
     def kernel(self) -> Source:
-        self.sources.append(Source(self.dtype, self._for_interpreter))
+        self.sources.append(Source(self._name, self.dtype, self._for_interpreter))
         return self.sources[-1]
 
 

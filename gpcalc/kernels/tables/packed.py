@@ -22,6 +22,11 @@ def row_width(spec: ConvolutionSpec, source: int, lanes: int) -> int:
     return len(paths_from(spec, source)) * _padded(spec.inputs[source].channels, lanes)
 
 
+def controls_width(spec: ConvolutionSpec, lanes: int) -> int:
+    """The controls of one row of the table, in all input blocks together."""
+    return sum(row_width(spec, source, lanes) for source in range(len(spec.inputs)))
+
+
 def polynomial_width(order: int) -> int:
     """For each power, an interval has the weights of `order` rows in the value, and of one more in the slope."""
     return 2 * order + 1
@@ -78,12 +83,22 @@ class PackedTable:
                 np.pad(np.concatenate([spline.basis, spline.wide_slope_basis], axis=2), [(0, 1), (0, 0), (0, 0)])
             )
             first_rows.append(np.append(spline.first_rows + start, 0))
-        reals = [np.concatenate(parts) for parts in (polynomials, edges, scales)]
-        indices = [np.concatenate(grids), np.concatenate(first_rows), np.cumsum([0, *map(len, grids)]), choices]
-        self.arrays = [controls, *(aligned(a, dtype) for a in reals), *(aligned(a, "int32") for a in indices)]
-        self.rows = int(row_starts[-1])
-        self.arguments = (self.rows, *(array.ctypes.data for array in self.arrays))
-        self.nbytes = sum(array.nbytes for array in self.arrays)
+        grid_starts = np.cumsum([0, *map(len, grids)])[:-1]
+        self.arrays = {  # by the names of the kernels' arguments
+            "controls": controls.reshape(row_starts[-1], -1),
+            "polynomials": _aligned_copy(np.concatenate(polynomials), dtype),
+            "knots": _aligned_copy(np.concatenate(edges), dtype),
+            "scales": _aligned_copy(np.array(scales), dtype),
+            "grids": _aligned_copy(np.concatenate(grids), "int32"),
+            "first_rows": _aligned_copy(np.concatenate(first_rows), "int32"),
+            "grid_starts": _aligned_copy(grid_starts, "int32"),
+            "choices": _aligned_copy(choices, "int32"),
+        }
+        self.nbytes = sum(array.nbytes for array in self.arrays.values())
+
+
+def _aligned_copy(values: np.ndarray, dtype: str) -> np.ndarray:
+    return aligned(values, dtype).reshape(values.shape)
 
 
 def _packed_columns(spec: ConvolutionSpec, source: int, matrix: np.ndarray, lanes: int) -> np.ndarray:

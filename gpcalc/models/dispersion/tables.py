@@ -31,17 +31,21 @@ class Tables(NamedTuple):
 
 @cache
 def read_tables() -> Tables:
+    """The tables from the cache, or from a child process that then fills the cache."""
     path = cache_folder("dispersion") / f"tad-dftd3-{importlib.metadata.version('tad-dftd3')}.npz"
-    if tables := _unpack(read_entry(path)):
+    tables = _unpack(read_entry(path))
+    if tables is not None:
         return tables
     with one_at_a_time(path.parent, _PATIENCE / 4):
-        if tables := _unpack(read_entry(path)):
+        tables = _unpack(read_entry(path))  # another rank may have stored them meanwhile
+        if tables is not None:
             return tables
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__], env=environment, capture_output=True, timeout=_PATIENCE
         )
-        if not (tables := _unpack(child.stdout)):
+        tables = _unpack(child.stdout)
+        if tables is None:
             cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise InputError(f"dispersion cannot read the tables of the package tad-dftd3: {cause}")
         write_entry(path, child.stdout)
@@ -49,6 +53,7 @@ def read_tables() -> Tables:
 
 
 def _unpack(content: bytes | None) -> Tables | None:
+    """None if they are missing or damaged."""
     try:
         with np.load(io.BytesIO(content or b"")) as arrays:  # a zip file checks its sums
             return Tables(*(arrays[name] for name in Tables._fields))
@@ -62,7 +67,8 @@ def _pack() -> bytes:
     from tad_dftd3.reference import Reference
     from tad_mctc.data.radii import COV_D3
 
-    references, packed = Reference(dtype=torch.float64), io.BytesIO()
+    references = Reference(dtype=torch.float64)
+    packed = io.BytesIO()
     tables = COV_D3(dtype=torch.float64), R4R2(dtype=torch.float64), references.cn, references.c6
     np.savez(packed, **Tables(*(table.numpy() for table in tables))._asdict())
     return packed.getvalue()

@@ -1,6 +1,7 @@
 """One rank's share of the dispersion term. Its wide halo is planned on every step, and leaves the model's alone."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,64 +15,102 @@ from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.subdomain import surroundings
 from gpcalc.graph.halo import Halo
 from gpcalc.graph.workspace import Workspace
-from gpcalc.kernels.ops.pairs import Attraction, Coordination, CoordinationForce
 from gpcalc.models.dispersion.references import References
+from gpcalc.models.dispersion.sweeps import attraction_sum, coordination_force_sum, coordination_sum
 from gpcalc.transport.link import Link
 
 DISPERSION_BYTES = 1000  # for each owned atom
+_EXCHANGES = 2  # in `_sweep`
+
+
+class _Surroundings(NamedTuple):
+    """The atoms within reach of a rank's own."""
+
+    sweeps: PairSweeps | None  # None if the rank owns no atom
+    halo: Halo
+    kinds: Tensor  # [local]: each atom's element, as an index into those present
 
 
 class DispersionTerm:
+    """The D3(BJ) energy of a rank's atoms, with its analytic forces and virials, in float64."""
+
     def __init__(self, parameters: Dispersion, link: Link, workspace: Workspace) -> None:
-        self._parameters, self._link, self._workspace = parameters, link, workspace
+        self._parameters = parameters
+        self._link = link
+        self._workspace = workspace
         self._references = References([], parameters, workspace.device)
 
     def __call__(
         self, lattice: Lattice, positions: np.ndarray, numbers: np.ndarray, elements: Collection[int]
     ) -> np.ndarray:
-        """[owned, energy, 3 forces and 6 virials], from the owned atoms. Every rank must call it."""
+        """[owned, the energy, 3 forces and 6 virials], from the owned atoms. Every rank must call it.
+
+        `elements` are those of the whole structure.
+        """
         with self._workspace.meter.phase("dispersion"):
             if self._references.numbers != sorted(elements):
                 self._references = References(sorted(elements), self._parameters, self._workspace.device)
-            sweeps, halo, kinds = self._plan(lattice, positions, np.searchsorted(self._references.numbers, numbers))
+            sweeps, halo, kinds = self._gather(lattice, positions, np.searchsorted(self._references.numbers, numbers))
             if sweeps is not None:
                 return self._sweep(sweeps, halo, kinds).cpu().numpy()
-            for _ in range(2):
+            for _ in range(_EXCHANGES):  # the other ranks wait for this one's part in them
                 halo.extend(kinds.new_empty(0, dtype=torch.float64))
             return np.empty((0, 10))
 
-    def _plan(
-        self, lattice: Lattice, positions: np.ndarray, kinds: np.ndarray
-    ) -> tuple[PairSweeps | None, Halo, Tensor]:
-        link, workspace = self._link, self._workspace
-        reach, rows = max(self._parameters.cutoff, self._parameters.coordination_cutoff), lattice.fractional(positions)
-        near = surroundings(np.column_stack([rows, kinds]), lattice, reach, make_peers(link, workspace))
-        plan = HaloPlan(len(rows), 0, np.concatenate(near.offered), list(map(len, near.offered)), near.offer_sizes)
+    def _gather(self, lattice: Lattice, positions: np.ndarray, kinds: np.ndarray) -> _Surroundings:
+        """Fetch the atoms within reach from the other ranks, and sort them and their images for the sweeps."""
+        workspace = self._workspace
+        reach = max(self._parameters.cutoff, self._parameters.coordination_cutoff)
+        rows = np.column_stack([lattice.fractional(positions), kinds])
+        near = surroundings(rows, lattice, reach, make_peers(self._link, workspace))
+        plan = HaloPlan(
+            owned=len(positions),
+            interior=0,
+            send_rows=np.concatenate(near.offered),
+            send_counts=[len(offer) for offer in near.offered],
+            receive_counts=near.offer_sizes,
+        )
+
+        def on_device(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(workspace.device)
+
+        # A wide cutoff makes many sites, so their shifts are overwritten, and freed before the sites are sorted.
         fractional = np.add(near.site_shifts, near.rows[near.site_atoms, :3], out=near.site_shifts)
-        arrays = lattice.cartesian(fractional), near.site_atoms, near.own_sites, near.rows[:, 3].astype(np.int64)
+        sites = on_device(lattice.cartesian(fractional))
+        site_atoms = on_device(near.site_atoms)
+        own_sites = on_device(near.own_sites)
+        local_kinds = on_device(near.rows[:, 3].astype(np.int64))
         del near, fractional
-        sites, site_atoms, own_sites, local_kinds = (torch.from_numpy(array).to(workspace.device) for array in arrays)
-        count = len(self._references.numbers)
-        sweeps = PairSweeps(sites, site_atoms, own_sites, local_kinds, count, reach, workspace) if len(rows) else None
-        return sweeps, Halo(plan, link, workspace), local_kinds
+
+        sweeps = None
+        if len(positions) > 0:
+            kind_count = len(self._references.numbers)
+            sweeps = PairSweeps(sites, site_atoms, own_sites, local_kinds, kind_count, reach, workspace)
+        return _Surroundings(sweeps, Halo(plan, self._link, workspace), local_kinds)
 
     def _sweep(self, sweeps: PairSweeps, halo: Halo, kinds: Tensor) -> Tensor:
-        parameters, references = self._parameters, self._references
+        """The three sums of `sweeps.py`, with an exchange after each of the first two."""
+        parameters = self._parameters
+        references = self._references
 
         def radius_sums(atoms: Tensor) -> Tensor:
             return references.radius_sums[kinds[atoms]]
 
-        nothing = references.radius_sums.new_empty(len(kinds), 0)
-        coordination = halo.extend(sweeps.sum(Coordination(parameters.coordination_cutoff), radius_sums, nothing)[:, 0])
-        direct = sweeps.sum(
-            Attraction(parameters.cutoff, parameters.fade),
-            lambda atoms: references.attraction(kinds[atoms], coordination[atoms]),
-            references.weights(kinds, coordination)[0],
-        )
-        slopes = halo.extend(direct[:, 1])[:, None]
-        indirect = sweeps.sum(
-            CoordinationForce(parameters.coordination_cutoff),
-            lambda atoms: torch.cat(torch.broadcast_tensors(radius_sums(atoms), slopes[atoms, None]), dim=2),
-            slopes,
-        )
-        return torch.cat([direct[:, :1], direct[:, 2:] + indirect], dim=1)
+        no_values = references.radius_sums.new_empty(len(kinds), 0)
+        counted = sweeps.sum(coordination_sum(parameters.coordination_cutoff), own=radius_sums, others=no_values)
+        coordination = halo.extend(counted[:, 0])
+
+        def attraction_values(atoms: Tensor) -> Tensor:
+            return references.attraction(kinds[atoms], coordination[atoms])
+
+        weights, _ = references.weights(kinds, coordination)
+        direct = sweeps.sum(attraction_sum(parameters.cutoff, parameters.fade), own=attraction_values, others=weights)
+        energies, owned_grad_coordination, forces_and_virials = direct.tensor_split([1, 2], dim=1)
+        grad_coordination = halo.extend(owned_grad_coordination[:, 0])[:, None]
+
+        def radius_sums_and_gradients(atoms: Tensor) -> Tensor:
+            return torch.cat(torch.broadcast_tensors(radius_sums(atoms), grad_coordination[atoms, None]), dim=2)
+
+        last_sum = coordination_force_sum(parameters.coordination_cutoff)
+        indirect = sweeps.sum(last_sum, own=radius_sums_and_gradients, others=grad_coordination)
+        return torch.cat([energies, forces_and_virials + indirect], dim=1)

@@ -18,10 +18,10 @@ from gpcalc.models.mace.e3nn_records import expect
 from gpcalc.models.mace.known import INTERACTIONS, TOP_LEVEL
 from gpcalc.models.mace.network import Mace
 from gpcalc.models.reading import ReaderOptions, choose_head, element_slots, finite
+from gpcalc.nn.equivariant.contraction import Contraction
 from gpcalc.nn.equivariant.interaction import Interaction
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.perceptron import Perceptron
-from gpcalc.nn.equivariant.product import Product
 from gpcalc.nn.equivariant.radial import AgnesiTransform, PolynomialEnvelope, RadialNetwork
 from gpcalc.nn.equivariant.repulsion import Repulsion
 
@@ -100,14 +100,15 @@ class _Reader:
         by_irrep = {after.spec.inputs[i].irrep: m for (i, _), m in zip(after.spec.pairs, after.matrices, strict=True)}
         spec = LinearSpec(convolution.messages, after.spec.outputs)
         shared = [by_irrep[spec.inputs[i].irrep].detach() for i, _ in spec.pairs]
-        by_element, polynomial = e3nn.linear(interaction["skip_tp"], self._slots), self._product(product, spec.outputs)
-        skip = Linear.zero(before.spec.inputs, polynomial.linear.spec.outputs)
+        by_element = e3nn.linear(interaction["skip_tp"], self._slots)
+        contraction, mixing = self._product(product, spec.outputs)
+        skip = Linear.zero(before.spec.inputs, mixing.spec.outputs)
         if "Residual" in interaction.kind:
             after, skip = Linear(spec, shared), by_element if product["use_sc"] else skip
         else:  # the element's matrices follow the shared ones, so they are folded together
             folded = [m @ by_element.matrices[o].detach() for m, (_, o) in zip(shared, spec.pairs, strict=True)]
             after = Linear(spec, folded, slots=self._slots)
-        return Interaction(entry, before, convolution, radial, after, skip, polynomial)
+        return Interaction(entry or [], before, convolution, radial, after, skip, update=[contraction, mixing])
 
     def _radial(self, matrices: list[Tensor], activation: Activation) -> RadialNetwork:
         bessel = expect(self._embedding["bessel_fn"], "mace", "BesselBasis")
@@ -137,7 +138,7 @@ class _Reader:
         convolution = ConvolutionSpec(irreps, (Path(0, 0, SCALAR),))
         return Interaction(ones, before, convolution, radial, after, Linear.zero(irreps, irreps))
 
-    def _product(self, product: Record, inputs: Irreps) -> Product:
+    def _product(self, product: Record, inputs: Irreps) -> tuple[Contraction, Linear]:
         """The file's coupling tensors are summed over the orders of their indices, which leaves distinct monomials."""
         linear = e3nn.linear(expect(product, "mace", "EquivariantProductBasisBlock")["linear"])
         contractions = expect(product["symmetric_contractions"], "mace", "SymmetricContraction")["contractions"]
@@ -155,7 +156,7 @@ class _Reader:
         ranking = sorted(range(len(terms)), key=lambda n: (terms[n].factors[:-1], terms[n]))
         spec = ContractionSpec(inputs, linear.spec.inputs, tuple(terms[n] for n in ranking))
         slots = 0 * self._slots if product.get("use_agnostic_product") else self._slots
-        return Product(spec, torch.block_diag(*bases)[ranking], torch.cat(weights, dim=1), slots, linear)
+        return Contraction(spec, torch.block_diag(*bases)[ranking], torch.cat(weights, dim=1), slots), linear
 
     def _readout(self, readout: Record) -> Perceptron:
         if expect(readout, "mace", "LinearReadoutBlock", "NonLinearReadoutBlock").kind == "LinearReadoutBlock":

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from gpcalc.backends.radial_tables import TableLimits
 from gpcalc.graph.graph import Graph
+from gpcalc.kernels.tables.limits import TableLimits
 from gpcalc.models.footprint import Footprint, footprint_of
 from gpcalc.nn.equivariant.interaction import Interaction
 from gpcalc.nn.equivariant.perceptron import Perceptron
@@ -44,7 +44,7 @@ class Mace(nn.Module):
         energies = self.shift.new_zeros(graph.owned) if self.repulsion is None else self.repulsion(graph)
         multipliers = graph.vectors.new_ones(graph.owned, len(self.blocks))
         if self.densities is not None:
-            multipliers = 1 / (1 + self.densities(graph, None, None))
+            multipliers = 1 / (1 + self.densities(graph))
         features = None
         for index, block in enumerate(self.blocks):
             features = block(graph, features, multipliers[:, index])

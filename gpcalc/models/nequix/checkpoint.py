@@ -22,6 +22,7 @@ from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.interaction import Interaction, Readout
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.norm import Norm
+from gpcalc.nn.equivariant.operation import NodeOperation
 from gpcalc.nn.equivariant.perceptron import Perceptron
 from gpcalc.nn.equivariant.radial import PolynomialEnvelope, RadialNetwork
 
@@ -73,7 +74,7 @@ class _Reader:
         shift = self._next(count)[self._slots] + config["shift"]
 
         blocks, irreps = [], scalars(count)
-        entry: Gate | nn.Embedding = nn.Embedding.from_pretrained(torch.eye(count).double()[self._slots])
+        entry: list[NodeOperation] | nn.Embedding = nn.Embedding.from_pretrained(torch.eye(count).double()[self._slots])
         for index in range(config["n_layers"]):
             spec = conventions.gate_for(hidden if index < config["n_layers"] - 1 else hidden[:1], {1: _SILU}, _SILU)
             paths = conventions.all_paths(irreps, _harmonics(config["lmax"]), (irrep for _, irrep in spec.outputs))
@@ -82,10 +83,13 @@ class _Reader:
             after = self._linear(convolution.messages, spec.inputs)
             skip = self._linear(irreps, spec.inputs, by_element=config["index_weights"])
             blocks.append(Interaction(entry, before, convolution, radial, after, skip))
-            gate = Gate(spec, self._norm(spec.inputs) if config["layer_norm"] else None)
-            entry, irreps = gate, spec.outputs
+            ending: list[NodeOperation] = [Gate(spec)]
+            if config["layer_norm"]:
+                ending.insert(0, self._norm(spec.inputs))
+            entry = ending
+            irreps = spec.outputs
 
-        readout = Readout(gate, self._linear(irreps, scalars(1)))
+        readout = Readout(ending, self._linear(irreps, scalars(1)))
         if any(values.ndim for _, values in self._arrays):  # the makers' loader ignores trailing scalars too
             raise ModelError("it holds more weights than its configuration uses")
         scale = torch.full_like(shift, config["scale"])

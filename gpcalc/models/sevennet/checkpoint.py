@@ -24,6 +24,7 @@ from gpcalc.models.sevennet.options import Options
 from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.interaction import Interaction, Readout
 from gpcalc.nn.equivariant.linear import Linear
+from gpcalc.nn.equivariant.operation import AtomValues
 from gpcalc.nn.equivariant.perceptron import Perceptron
 from gpcalc.nn.equivariant.radial import RadialNetwork
 
@@ -77,7 +78,7 @@ class _Reader:
         embedding = embed(torch.eye(len(self._types), dtype=torch.float64)[self._slots], self._slots).detach()
 
         blocks = []
-        entry: Gate | nn.Embedding = nn.Embedding.from_pretrained(embedding, freeze=False)
+        entry: list[Gate] | nn.Embedding = nn.Embedding.from_pretrained(embedding, freeze=False)
         for index in range(options["num_convolution_layer"]):
             last = index == options["num_convolution_layer"] - 1
             reachable = {o for _, a in irreps for b in self._harmonics for o in products(a, b)}
@@ -94,14 +95,15 @@ class _Reader:
             gate = Gate(conventions.gate_for(outputs, for_scalars, options.gate_activation("act_gate", 1)))
             messages = {irrep for irrep in allowed if irrep.degree <= limit}
             blocks.append(self._interaction(index, entry, irreps, messages, gate.spec.inputs))
-            entry, irreps = gate, gate.spec.outputs
+            entry = [gate]
+            irreps = gate.spec.outputs
 
         scale, shift = map(self._by_element, ("scale", "shift"))
         linear, perceptron = self._readout(irreps)
         if self._unread:
             raise ModelError(f"it holds weights that gpcalc would not use: {', '.join(sorted(self._unread))}")
         return GatedNetwork(
-            float(options["cutoff"]), list(self._types), blocks, Readout(gate, linear), scale, shift, perceptron
+            float(options["cutoff"]), list(self._types), blocks, Readout([gate], linear), scale, shift, perceptron
         )
 
     def _by_element(self, name: str) -> Tensor:
@@ -157,11 +159,11 @@ class _Reader:
         hidden = scalars(width(irreps) // 2)
         first = self._linear("reduce_input_to_hidden", irreps, hidden, "use_modal_output_block")
         second = self._linear("reduce_hidden_to_energy", hidden, scalars(1))
-        bias = None if first.bias is None else second(first.bias[None], self._slots)[0].detach()
+        bias = None if first.bias is None else second(first.bias[None], AtomValues(self._slots))[0].detach()
         return Linear(LinearSpec(irreps, scalars(1)), [(first.matrices[0] @ second.matrices[0]).detach()], bias), None
 
     def _interaction(
-        self, index: int, entry: Gate | nn.Embedding, inputs: Irreps, messages: set[Irrep], outputs: Irreps
+        self, index: int, entry: list[Gate] | nn.Embedding, inputs: Irreps, messages: set[Irrep], outputs: Irreps
     ) -> Interaction:
         paths = conventions.all_paths(inputs, self._harmonics, messages)
         if self._options.sorted_paths:

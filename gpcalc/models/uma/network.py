@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gpcalc.errors import InputError
 from gpcalc.graph.graph import Graph
 from gpcalc.models.footprint import Footprint
-from gpcalc.models.uma.edges import EdgeFrames, EdgeSum
+from gpcalc.models.uma.edges import EdgeFrames, EdgeStep
 from gpcalc.models.uma.experts import MergedExperts, routing
 from gpcalc.nn.recompute import tiled
 
@@ -44,7 +44,7 @@ class Uma(nn.Module):
             by_task.merge(torch.eye(len(by_task.experts[0]))[output.expert])
         frames, self._shape = EdgeFrames(backbone), (backbone.sph_feature_size, backbone.sphere_channels)
         layers = [backbone.edge_degree_embedding, *(block.edge_wise for block in backbone.blocks)]
-        self.steps = nn.ModuleList(EdgeSum(frames, layer, self._shape) for layer in layers)
+        self.steps = nn.ModuleList(EdgeStep(frames, layer, self._shape) for layer in layers)
 
     def prepare(self, composition: dict[int, int], info: dict[str, Any]) -> None:
         values = {"charge": 0, "spin": int(self._task == "omol")} | info

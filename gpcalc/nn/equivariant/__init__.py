@@ -1,1 +1,11 @@
-"""The layers of SevenNet, Nequix and MACE in plain torch. These definitions are what every back end must match."""
+"""The layers of SevenNet, Nequix and MACE in plain torch. These definitions are what every back end must match.
+
+- `interaction.py`: the message-passing block, and the readout. Start here.
+- `convolution.py` and `radial.py`: what the block does on each edge.
+- `operation.py`: what it does on each atom, as sequences of node operations. These are `linear.py`, `gate.py`,
+  `norm.py` and `contraction.py`.
+- `perceptron.py` and `repulsion.py`: small parts that always run in plain torch.
+
+An atom's features are one row. The row is a sequence of blocks, one for each irrep, and each block lies as
+[component, channel].
+"""

@@ -1,21 +1,23 @@
-"""The gate."""
+"""The gated nonlinearity (Weiler et al., arXiv 1807.02547)."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from gpcalc.kernels.irreps import width
 from gpcalc.kernels.ops.gate import GateSpec
-from gpcalc.nn.equivariant.norm import Norm
+from gpcalc.nn.equivariant.operation import AtomValues, NodeOperation
 from gpcalc.nn.equivariant.perceptron import activate
 
 
-class Gate(nn.Module):
-    def __init__(self, spec: GateSpec, norm: Norm | None = None) -> None:
-        """`norm` comes first."""
-        super().__init__()
-        self.spec, self.norm = spec, norm
+class Gate(NodeOperation):
+    """Scalars pass through an activation. Each channel of another irrep is multiplied by an activated scalar."""
 
-    def forward(self, rows: Tensor) -> Tensor:
-        rows, outputs = rows if self.norm is None else self.norm(rows), []
+    def __init__(self, spec: GateSpec) -> None:
+        super().__init__(width(spec.inputs), width(spec.outputs))
+        self.spec = spec
+
+    def forward(self, rows: Tensor, atoms: AtomValues) -> Tensor:
+        outputs = []
         for group, block in zip(self.spec.groups, self.spec.outputs, strict=True):
             output = activate(group.activation, rows.narrow(1, group.scalar, block.channels))
             if group.gated is not None:

@@ -1,107 +1,81 @@
-"""The interaction block of the NequIP and MACE families, and a gated readout.
+"""The interaction block of the NequIP and MACE families, and the readout that follows the last one.
 
-A block begins with the previous block's gate, so that the gate's input, from which everything else can
-be recomputed, is the only array that a step keeps for each block. A product basis keeps its input too.
+The papers end a block with its gate. Here the gate begins the next block instead. The gate's input, from which
+everything else can be recomputed, is then the only array that a step has to keep for each block.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from gpcalc.backends.cpu.messages import FusedMessages
-from gpcalc.backends.cpu.nodes import GatedLinears
-from gpcalc.backends.cpu.updates import LinearUpdate, ProductUpdate
-from gpcalc.backends.gpu.messages import DeviceMessages
-from gpcalc.backends.gpu.nodes import DeviceNodes
-from gpcalc.backends.gpu.updates import DeviceLinearUpdate, DeviceProductUpdate
-from gpcalc.backends.interaction import FusedFirstInteraction, FusedInteraction, FusedReadout
-from gpcalc.backends.radial_tables import TableLimits
+from gpcalc.graph.fuser import LayerInputs
 from gpcalc.graph.graph import Graph
-from gpcalc.graph.workspace import runs_triton
 from gpcalc.kernels.ops.convolution import ConvolutionSpec
+from gpcalc.kernels.tables.limits import TableLimits
 from gpcalc.nn.equivariant.convolution import convolve
-from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.linear import Linear
-from gpcalc.nn.equivariant.product import Product
+from gpcalc.nn.equivariant.operation import AtomValues, NodeOperation, OperationSequence
 from gpcalc.nn.equivariant.radial import RadialNetwork
-from gpcalc.nn.fusable import Fusable, FusedForm
-
-
-class _Parts(NamedTuple):
-    nodes: type[GatedLinears | DeviceNodes]
-    messages: type[FusedMessages | DeviceMessages]
-    linear: type[LinearUpdate | DeviceLinearUpdate]
-    product: type[ProductUpdate | DeviceProductUpdate]
-
-
-def _parts(linear: Linear) -> _Parts:
-    """For the device that `linear` is on."""
-    if runs_triton(linear.matrices[0].device):
-        return _Parts(DeviceNodes, DeviceMessages, DeviceLinearUpdate, DeviceProductUpdate)
-    return _Parts(GatedLinears, FusedMessages, LinearUpdate, ProductUpdate)
+from gpcalc.nn.fusable import Fusable
 
 
 class Interaction(Fusable):
-    """block(graph, features, multipliers) = after(Σ_edges radial(r) · before(h)[sender] ⊗ Y(direction)) + skip(h).
+    """One round of message passing: `block(graph, features, multipliers)` gives the owned atoms' new features.
 
-    `entry` makes h: a gate of the features, the features themselves, or for the first block, whose features are
-    None, an embedding of the local atoms' atomic numbers, which needs no exchange. With a `product`, the first
-    term is multiplied by `multipliers`, [owned], and goes through it; otherwise they are None.
+        hidden   = entry(features)
+        messages = Σ_edges radial(length) · before(hidden)[sender] ⊗ harmonics(direction)
+        output   = update(after(messages)) + skip(hidden)
+
+    `entry` and `update` are sequences of node operations, and may be empty. A network's first block takes no
+    features: its `entry` is an embedding of the atomic numbers. `multipliers`, [owned], are for the operations that
+    use them, and may otherwise be None.
     """
 
     def __init__(
         self,
-        entry: Gate | nn.Embedding | None,
+        entry: Sequence[NodeOperation] | nn.Embedding,
         before: Linear,
         convolution: ConvolutionSpec,
         radial: RadialNetwork,
         after: Linear,
         skip: Linear,
-        product: Product | None = None,
+        update: Sequence[NodeOperation] = (),
     ) -> None:
         super().__init__()
-        self.entry, self.convolution, self.product = entry, convolution, product
-        self.before, self.radial, self.after, self.skip = before, radial, after, skip
+        self.entry = entry if isinstance(entry, nn.Embedding) else OperationSequence(entry)
+        self.before = before
+        self.convolution = convolution
+        self.radial = radial
+        self.after = after
+        self.skip = skip
+        self.update = OperationSequence(update)
         self.table_limits = TableLimits()
 
-    def plain(self, graph: Graph, vectors: Tensor, /, *inputs: Any) -> Tensor:
-        (features, multipliers), numbers = inputs, graph.numbers[: graph.owned]
-        if isinstance(self.entry, nn.Embedding):
+    def plain(self, graph: Graph, inputs: LayerInputs) -> Tensor:
+        atoms = AtomValues(graph.numbers[: graph.owned], inputs.multipliers)
+        if isinstance(self.entry, nn.Embedding):  # a rank knows its ghosts' elements, so this needs no exchange
             hidden = self.entry(graph.numbers)
-            local = self.before(hidden, graph.numbers)
+            local = self.before(hidden, AtomValues(graph.numbers))
         else:
-            hidden = features if self.entry is None else self.entry(features)
-            local = graph.exchange(self.before(hidden, numbers))
-        weights = self.radial(vectors.norm(dim=1), graph.numbers[graph.receivers], graph.numbers[graph.senders])
-        senders = local.index_select(0, graph.senders)
-        update = self.after(
-            convolve(self.convolution, senders, weights, vectors, graph.receivers, graph.owned), numbers
-        )
-        if self.product is not None:
-            update = self.product(update * multipliers[:, None], numbers)
-        return update + self.skip(hidden[: graph.owned], numbers)
+            hidden = self.entry(inputs.features, atoms)
+            local = graph.exchange(self.before(hidden, atoms))
 
-    def fuse(self) -> FusedForm:
-        first = isinstance(self.entry, nn.Embedding)
-        parts = _parts(self.before)
-        messages = parts.messages(self.convolution, self.radial, self.table_limits, to_features=not first)
-        update = parts.linear(self.after) if self.product is None else parts.product(self.after, self.product)
-        if isinstance(self.entry, nn.Embedding):
-            return FusedFirstInteraction(self.entry.weight, self.before, self.skip, messages, update)
-        return FusedInteraction(
-            parts.nodes(self.entry, [self.before, self.skip]), self.before, self.skip, messages, update
-        )
+        lengths = inputs.vectors.norm(dim=1)
+        weights = self.radial(lengths, graph.numbers[graph.receivers], graph.numbers[graph.senders])
+        sender_features = local.index_select(0, graph.senders)
+        messages = convolve(self.convolution, sender_features, weights, inputs.vectors, graph.receivers, graph.owned)
+
+        return self.update(self.after(messages, atoms), atoms) + self.skip(hidden[: graph.owned], atoms)
 
 
 class Readout(Fusable):
-    """readout(graph, features): the last block's gate, then a linear map."""
+    """readout(graph, features) = linear(entry(features)), where `entry` ends the last block, as with its gate."""
 
-    def __init__(self, gate: Gate, linear: Linear) -> None:
+    def __init__(self, entry: Sequence[NodeOperation], linear: Linear) -> None:
         super().__init__()
-        self.gate, self.linear = gate, linear
+        self.entry = OperationSequence(entry)
+        self.linear = linear
 
-    def plain(self, graph: Graph, vectors: Tensor, /, *inputs: Any) -> Tensor:
-        return self.linear(self.gate(inputs[0]), graph.numbers[: graph.owned])
-
-    def fuse(self) -> FusedForm:
-        return FusedReadout(_parts(self.linear).nodes(self.gate, [self.linear]), self.linear)
+    def plain(self, graph: Graph, inputs: LayerInputs) -> Tensor:
+        atoms = AtomValues(graph.numbers[: graph.owned], inputs.multipliers)
+        return self.linear(self.entry(inputs.features, atoms), atoms)

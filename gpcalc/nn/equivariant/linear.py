@@ -5,17 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from gpcalc.kernels.irreps import SCALAR, Irreps
+from gpcalc.kernels.irreps import SCALAR, Irreps, width
 from gpcalc.kernels.ops.linear import LinearSpec
+from gpcalc.nn.equivariant.operation import AtomValues, NodeOperation
 
 
 def split_blocks(irreps: Irreps, rows: Tensor) -> list[Tensor]:
-    """[rows, width] → one [rows, component, channel] for each block."""
+    """Views of [rows, width], one of shape [rows, component, channel] for each block."""
     parts = rows.split([block.width for block in irreps], dim=1)
-    return [part.unflatten(1, (b.irrep.size, b.channels)) for part, b in zip(parts, irreps, strict=True)]
+    return [part.unflatten(1, (block.irrep.size, block.channels)) for part, block in zip(parts, irreps, strict=True)]
 
 
-class Linear(nn.Module):
+class Linear(NodeOperation):
+    """Mixes the channels of each irrep by one matrix, which is the same for all of the irrep's components."""
+
     slots: Tensor | None
 
     def __init__(
@@ -25,7 +28,7 @@ class Linear(nn.Module):
         bias: Tensor | None = None,  # of the scalars
         slots: Tensor | None = None,  # [atomic number]; with it, matrices are stacks from which an element takes one
     ) -> None:
-        super().__init__()
+        super().__init__(width(spec.inputs), width(spec.outputs))
         self.spec = spec
         self.matrices = nn.ParameterList(matrices)
         self.bias = None if bias is None else nn.Parameter(bias)
@@ -33,16 +36,18 @@ class Linear(nn.Module):
 
     @classmethod
     def zero(cls, inputs: Irreps, outputs: Irreps) -> "Linear":
+        """The map whose output is always zero."""
         spec = LinearSpec(inputs, outputs)
-        return cls(spec, [torch.zeros(inputs[i].channels, outputs[o].channels).double() for i, o in spec.pairs])
+        shapes = [(inputs[source].channels, outputs[target].channels) for source, target in spec.pairs]
+        return cls(spec, [torch.zeros(shape, dtype=torch.float64) for shape in shapes])
 
-    def forward(self, rows: Tensor, numbers: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, atoms: AtomValues) -> Tensor:
         blocks = split_blocks(self.spec.inputs, rows)
         outputs = [rows.new_zeros(len(rows), block.width) for block in self.spec.outputs]
         for (source, target), matrix in zip(self.spec.pairs, self.matrices, strict=True):
-            outputs[target] = (
-                blocks[source] @ (matrix if self.slots is None else matrix[self.slots[numbers]])
-            ).flatten(1)
+            if self.slots is not None:
+                matrix = matrix[self.slots[atoms.numbers]]
+            outputs[target] = (blocks[source] @ matrix).flatten(1)
         if self.bias is not None:
             scalars = [block.irrep for block in self.spec.outputs].index(SCALAR)
             outputs[scalars] = outputs[scalars] + self.bias

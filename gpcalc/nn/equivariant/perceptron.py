@@ -15,13 +15,14 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
-    "ssp": lambda x: functional.softplus(x) - math.log(2),
+    "ssp": lambda x: functional.softplus(x) - math.log(2),  # the shifted softplus
     "tanh": torch.tanh,
     "tanh_of_square": lambda x: torch.tanh(x * x),
 }
 
 
 def activate(activation: Activation, values: Tensor) -> Tensor:
+    """Apply the named function, times the constant by which the model's makers normalise it."""
     return activation.scale * _FUNCTIONS[activation.name](values)
 
 
@@ -30,10 +31,11 @@ class Perceptron(nn.Module):
 
     def __init__(self, matrices: Sequence[Tensor], activation: Activation) -> None:
         super().__init__()
-        self.matrices, self.activation = nn.ParameterList(matrices), activation
+        self.matrices = nn.ParameterList(matrices)
+        self.activation = activation
 
     def hidden(self, rows: Tensor) -> Tensor:
-        """What the last matrix acts on."""
+        """The values of the last hidden layer, which the last matrix acts on."""
         for matrix in list(self.matrices)[:-1]:
             rows = activate(self.activation, rows @ matrix)
         return rows

@@ -10,26 +10,28 @@ from gpcalc.nn.equivariant.perceptron import Perceptron
 
 @dataclass(frozen=True)
 class PolynomialEnvelope:
-    """Gasteiger et al., arXiv 2003.03123."""
+    """Falls from one to zero at the cutoff, where two derivatives vanish too (Gasteiger et al., arXiv 2003.03123)."""
 
     cutoff: float
     power: int
-    kinks = ()
+    kinks = ()  # distances at which the second derivative jumps
 
     def __call__(self, distances: Tensor) -> Tensor:
-        x, p = distances / self.cutoff, self.power
+        x = distances / self.cutoff
+        p = self.power
         return 1 - x**p * ((p + 1) * (p + 2) / 2 - p * (p + 2) * x + p * (p + 1) / 2 * x**2)
 
 
 @dataclass(frozen=True)
 class XplorEnvelope:
-    """One up to `onset`, then a smooth step in r²."""
+    """It is one up to `onset`, and from there falls to zero at the cutoff by a cubic step in r²."""
 
     cutoff: float
     onset: float
 
     @property
     def kinks(self) -> tuple[float, ...]:
+        """The distances at which the second derivative jumps."""
         return (self.onset,) if self.onset > 0 else ()
 
     def __call__(self, distances: Tensor) -> Tensor:
@@ -50,6 +52,7 @@ class AgnesiTransform:
     radii: tuple[float, ...]  # by atomic number, Å
 
     def scales(self, first: Tensor, second: Tensor) -> Tensor:
+        """The mean covalent radius of pairs of atomic numbers, in Å."""
         radii = torch.tensor(self.radii, dtype=torch.float64).to(first.device)
         return (radii[first] + radii[second]) / 2
 
@@ -58,7 +61,7 @@ class AgnesiTransform:
 
 
 class RadialNetwork(nn.Module):
-    """[edges] distances → [edges, weights]: an enveloped Bessel basis through a perceptron."""
+    """From [edges] distances to [edges, weights]: a Bessel basis times an envelope, passed through a perceptron."""
 
     def __init__(
         self,
@@ -70,17 +73,23 @@ class RadialNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.frequencies = nn.Parameter(frequencies)
-        self.envelope, self.perceptron, self.transform, self.powers = envelope, perceptron, transform, powers
+        self.envelope = envelope
+        self.perceptron = perceptron
+        self.transform = transform
+        self.powers = powers
 
     def hidden(self, distances: Tensor, scales: Tensor | float) -> Tensor:
-        """What the last matrix acts on. `scales` are the transform's."""
+        """The values that the perceptron's last matrix acts on. `scales` are those of the transform."""
         r = distances[:, None]
         x = r if self.transform is None else self.transform(distances / scales)[:, None]
-        hidden = self.perceptron.hidden(torch.sin(self.frequencies * x) / x * self.envelope(r))
-        return torch.cat([hidden * r**power for power in range(self.powers)], dim=1) if self.powers > 1 else hidden
+        basis = torch.sin(self.frequencies * x) / x * self.envelope(r)
+        hidden = self.perceptron.hidden(basis)
+        if self.powers == 1:
+            return hidden
+        return torch.cat([hidden * r**power for power in range(self.powers)], dim=1)
 
     def forward(self, distances: Tensor, receiver_numbers: Tensor, sender_numbers: Tensor) -> Tensor:
-        scales = (
-            1.0 if self.transform is None else self.transform.scales(receiver_numbers, sender_numbers).to(distances)
-        )
+        scales: Tensor | float = 1.0
+        if self.transform is not None:
+            scales = self.transform.scales(receiver_numbers, sender_numbers).to(distances)
         return self.hidden(distances, scales) @ self.perceptron.matrices[-1]

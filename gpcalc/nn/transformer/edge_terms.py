@@ -14,7 +14,9 @@ _MASKED = -1e30  # finite, so that a row of masked edges has a softmax
 def edge_terms(
     graph: Graph, like: Tensor, bias: Tensor | None, envelope: Tensor | None, dropout: float, seed: int | None
 ) -> tuple[Tensor, Tensor]:
-    """[edges, heads] offsets of the logits and gains of the weights, for `like` of shape [owned, heads, width].
+    """Return the biases of the logits and the gains of the weights, both [edges, heads].
+
+    They get the dtype, the device and the heads of `like`, which has the shape of the queries.
 
     The envelope enters twice. In the softmax it fades an edge out of the other edges' weights, and as a gain it
     fades out an atom's last neighbour, whose softmax is always one.
@@ -23,19 +25,22 @@ def edge_terms(
     for name, given, expected in (("bias", bias, shape), ("envelope", envelope, shape[:1])):
         if given is not None and given.shape != expected:
             raise InputError(f"{name} must have shape {expected}, but has {tuple(given.shape)}")
-    offsets, gains = like.new_zeros(shape) if bias is None else bias.to(like.dtype), like.new_ones(shape)
+    biases = like.new_zeros(shape) if bias is None else bias.to(like.dtype)
+    gains = like.new_ones(shape)
     if envelope is not None:
         fading = envelope.to(like.dtype)[:, None]
         gone = fading < _VANISHED
-        offsets = offsets + fading.masked_fill(gone, 1).log()
-        offsets, gains = offsets.masked_fill(gone, _MASKED), fading.masked_fill(gone, 0).expand(shape)
+        biases = biases + fading.masked_fill(gone, 1).log()
+        biases = biases.masked_fill(gone, _MASKED)
+        gains = fading.masked_fill(gone, 0).expand(shape)
     if not 0 <= dropout < 1:
         raise InputError(f"dropout must be at least 0 and below 1, but is {dropout!r}")
     if dropout:
         if seed is None:
             raise InputError("dropout needs a seed, the same on every rank")
-        gains = gains * (torch.from_numpy(_uniform(graph, shape[1], seed) >= dropout).to(like.device)) / (1 - dropout)
-    return offsets.clamp(min=_MASKED), gains
+        kept = torch.from_numpy(_uniform(graph, shape[1], seed) >= dropout).to(like.device)
+        gains = torch.where(kept, gains / (1 - dropout), 0)
+    return biases.clamp(min=_MASKED), gains
 
 
 def _uniform(graph: Graph, heads: int, seed: int) -> np.ndarray:
@@ -44,7 +49,8 @@ def _uniform(graph: Graph, heads: int, seed: int) -> np.ndarray:
     state = _mix(np.full((1, 1), seed % 2**64, np.uint64))
     for column in columns:
         state = _mix(state + column.cpu().numpy().astype(np.uint64)[:, None])
-    return (_mix(state + np.arange(heads, dtype=np.uint64)) >> np.uint64(11)) / 2.0**53
+    state = _mix(state + np.arange(heads, dtype=np.uint64))
+    return (state >> np.uint64(11)) / 2.0**53  # the top 53 bits, which a float64 holds exactly
 
 
 def _mix(state: np.ndarray) -> np.ndarray:

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from gpcalc import InputError
-from gpcalc.backends.radial_tables import TableLimits
+from gpcalc.backends.choice import make_workspace
 from gpcalc.kernels.cpu import compiler
 from gpcalc.kernels.cpu.attention import generate_attention, generate_attention_reverse
 from gpcalc.kernels.cpu.contraction import generate_contraction, generate_contraction_reverse
-from gpcalc.kernels.cpu.convolution_forward import generate_forward
-from gpcalc.kernels.cpu.convolution_reverse import generate_reverse
+from gpcalc.kernels.cpu.convolution_forward import generate_convolution
+from gpcalc.kernels.cpu.convolution_reverse import generate_convolution_reverse
 from gpcalc.kernels.cpu.gate import generate_gate
 from gpcalc.kernels.cpu.geometry import generate_spread
 from gpcalc.kernels.cpu.linear import LinearOptions, generate_linear
@@ -25,12 +25,13 @@ from gpcalc.kernels.ops.contraction import ContractionSpec, Term
 from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.ops.gate import Activation, GateGroup, GateSpec
 from gpcalc.kernels.ops.linear import LinearSpec
+from gpcalc.kernels.tables.limits import TableLimits
+from gpcalc.nn.equivariant.contraction import Contraction
 from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.interaction import Interaction
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.norm import Norm
 from gpcalc.nn.equivariant.perceptron import Perceptron
-from gpcalc.nn.equivariant.product import Product
 from gpcalc.nn.equivariant.radial import AgnesiTransform, RadialNetwork, XplorEnvelope
 from tests.graphs import graph_of
 
@@ -66,10 +67,11 @@ def random_block(scalars, vectors, tensors):
     convolution = ConvolutionSpec(hidden, tuple(path for path in paths if path.output.degree <= 2))
     outputs = parse_irreps("5x0e+3x1e+37x1o+2x3o")  # nothing feeds the last block
     extras = scalars % 2 == 1
-    norm = Norm(matrix(1, width(wide))[0].abs() / 100, matrix(1, width(wide))[0]) if extras else None
-    gate = Gate(GateSpec(wide, hidden, tuple(GateGroup(*group) for group in groups)), norm)
+    norms = [Norm(matrix(1, width(wide))[0].abs() / 100, matrix(1, width(wide))[0])] if extras else []
+    gate = Gate(GateSpec(wide, hidden, tuple(GateGroup(*group) for group in groups)))
     after, skip = linear(convolution.messages, outputs, extras), linear(hidden, outputs, extras)
-    block = Interaction(gate, linear(hidden, hidden, extras), convolution, random_radial(convolution), after, skip)
+    before = linear(hidden, hidden, extras)
+    block = Interaction([*norms, gate], before, convolution, random_radial(convolution), after, skip)
     return block.requires_grad_(False)
 
 
@@ -81,22 +83,19 @@ def product_block(channels, table_budget=np.inf):
     convolution = ConvolutionSpec(hidden, tuple(path for path in paths if path.output in [ir for _, ir in hidden]))
     monomials = [m for order in (1, 2, 3) for m in itertools.combinations_with_replacement(range(4), order)]
     terms = tuple(Term(m, output) for n, m in enumerate(monomials) for output in sorted({n % 4, n % 3}))
-    product = Product(
-        ContractionSpec(hidden, hidden, terms),
-        matrix(len(terms), 5),
-        matrix(3, 5, channels),
-        SLOTS,
-        linear(hidden, hidden),
+    contraction = Contraction(
+        ContractionSpec(hidden, hidden, terms), matrix(len(terms), 5), matrix(3, 5, channels), SLOTS
     )
+    mixing = linear(hidden, hidden)
     radial = random_radial(convolution, AgnesiTransform(1.08, 0.92, 4.58, tuple(np.linspace(0.3, 2.5, 119).tolist())))
     block = Interaction(
-        None,
+        [],
         linear(hidden, hidden),
         convolution,
         radial,
         linear(convolution.messages, hidden, True),
         linear(hidden, hidden),
-        product,
+        [contraction, mixing],
     )
     block.table_limits = TableLimits(table_budget)
     return block.requires_grad_(False)
@@ -110,18 +109,19 @@ def run(block, dtype, fused, threads=1, degrees=None):
     directions = rng.normal(size=(edges, 3))
     lengths = np.concatenate([[1e-3, 3.3, 4 - 1e-6], rng.uniform(0.3, 4, edges - 3)])
     vectors = directions * (lengths / np.linalg.norm(directions, axis=1))[:, None]
-    features = rng.normal(size=(atoms, width(block.entry.spec.inputs if block.entry else block.before.spec.inputs)))
-    if block.entry:
+    entry, multiplied = list(block.entry), bool(list(block.update))
+    features = rng.normal(size=(atoms, [*entry, block.before][0].input_width))
+    if entry:
         features[0, :2] = 200, -200
     features, vectors = (torch.tensor(values, dtype=dtype, requires_grad=True) for values in (features, vectors))
 
     graph = graph_of(degrees, rng.integers(0, atoms, edges), vectors, fused, threads, interior=atoms // 3)
     graph.numbers, graph.composition = torch.tensor(rng.choice([1, 8, 29, 30], atoms)), dict.fromkeys([1, 8, 29, 30], 1)
     multipliers = torch.tensor(1 / np.sqrt(1 + degrees), dtype=dtype, requires_grad=True)
-    output = block.to(dtype)(graph, features, multipliers if block.product else None)
-    adjoint = torch.tensor(rng.normal(size=output.shape), dtype=dtype)
-    *gradients, by_multiplier = graph.chain.gradient((output * adjoint).sum(), [features, vectors, multipliers])
-    return [output.detach(), *gradients, *([by_multiplier[None]] if block.product else [])]
+    output = block.to(dtype)(graph, features, multipliers if multiplied else None)
+    grad_output = torch.tensor(rng.normal(size=output.shape), dtype=dtype)
+    *gradients, grad_multipliers = graph.chain.gradient((output * grad_output).sum(), [features, vectors, multipliers])
+    return [output.detach(), *gradients, *([grad_multipliers[None]] if multiplied else [])]
 
 
 @pytest.fixture
@@ -129,8 +129,7 @@ def instruction_set(request, monkeypatch):
     """Kernels shaped for the named set. LLVM splits vectors that are too wide for this CPU."""
     host = host_target()
     target = Target(request.param, host.triple, host.cpu, host.features)
-    for module in ("kernels.cpu.compiler", "kernels.cpu.linear", "backends.radial_tables", "backends.cpu.updates"):
-        monkeypatch.setattr(f"gpcalc.{module}.host_target", lambda: target)
+    monkeypatch.setattr(compiler, "host_target", lambda: target)
 
 
 def assert_fused_equals_plain(make_block, dtype):
@@ -174,7 +173,8 @@ def test_a_fused_product_basis_against_plain(instruction_set, table_budget, dtyp
 def test_changed_weights_are_noticed(double):
     block = random_block(37, 1, 19)
     before = run(block, torch.float64, fused=True)[0]
-    assert block.fused() is block.fused()
+    workspace = make_workspace(fused=True)
+    assert block.fused(workspace) is block.fused(workspace)
     double(block.radial.perceptron.matrices[1])
     after = run(block, torch.float64, fused=True)[0]
     assert not torch.allclose(before, after)
@@ -193,13 +193,14 @@ def test_changed_weights_are_noticed(double):
 )
 def test_other_cpus_get_vector_instructions_and_no_library_calls(target, instruction):
     block = random_block(37, 1, 19)
+    contraction, _ = product_block(19).update
     for generator, *description in [
-        (generate_forward, block.convolution, 4),
-        (generate_reverse, block.convolution, 4, True),
-        (generate_gate, block.entry.spec, True),
+        (generate_convolution, block.convolution, 4),
+        (generate_convolution_reverse, block.convolution, 4, True),
+        (generate_gate, list(block.entry)[-1].spec, True),
         (generate_norm, 100, True),
-        (generate_contraction, product_block(19).product.spec),
-        (generate_contraction_reverse, product_block(19).product.spec),
+        (generate_contraction, contraction.spec),
+        (generate_contraction_reverse, contraction.spec),
         (generate_attention, AttentionSpec(8, 16, 19)),
         (generate_attention_reverse, AttentionSpec(8, 16, 19)),
         (generate_linear, block.after.spec, LinearOptions(True, True, True)),
@@ -230,4 +231,4 @@ def test_the_kernel_cache_is_used_repaired_and_optional(tmp_path, monkeypatch):
         load()
         assert entry.read_bytes() == whole
     monkeypatch.setenv("GPCALC_CACHE", str(entry))  # not a folder, so nothing can be written
-    assert load().call
+    assert load().signature.kernel == "spread"

@@ -5,8 +5,11 @@ import torch
 
 from gpcalc.backends.gpu import selfcheck as checked
 from gpcalc.kernels.gpu import compiler, source
+from gpcalc.kernels.gpu.contraction import generate_contraction
+from gpcalc.kernels.signature import SignatureError
 from gpcalc.nn import attend
 from tests.backends.cpu.test_fused import product_block, random_block, run
+from tests.backends.test_derived import block_with_new_operations
 from tests.nn.transformer.test_attention import assert_accurate, case, output_and_gradients
 
 DEGREES = [0, 1, 2, 0, 2] * 14  # more receivers than a program takes
@@ -30,11 +33,31 @@ def test_awkward_channels_with_maps_by_element():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+def test_operations_that_have_only_a_plain_definition():
+    assert_block_matches(block_with_new_operations, degrees=[1, 0, 2, 0, 1])
+
+
+def test_a_kernel_checks_its_arguments():
+    contraction, _ = product_block(5).update
+    kernel = compiler.load_kernel(generate_contraction, "float64", contraction.spec, False)
+    rows, slots = torch.zeros(3, 20, dtype=torch.float64), torch.zeros(3, dtype=torch.int64)
+    good = {"slots": slots, "coefficients": contraction.basis @ contraction.weights, "inputs": rows, "outputs": rows}
+    kernel(3, **good)
+    for count, wrong, message in [
+        (3, {"slots": rows, "inputs": slots}, "needs slots in int64, but got float64"),
+        (3, {"outputs": rows.to("meta")}, "on one device, not on cpu and meta"),
+        (4, {}, "an array has only 3"),
+    ]:
+        with pytest.raises(SignatureError, match=message):
+            kernel(count, **good | wrong)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("channels", [5, 33])
 def test_in_the_shapes_that_a_gpu_gets(monkeypatch, channels):
     """A warp takes four receivers with few channels, and with many there is more than one job. Tiles are tiny."""
     monkeypatch.setattr(compiler, "interpreting", lambda: False)
-    monkeypatch.setattr("gpcalc.backends.gpu.tiles.__defaults__", (3,))
+    monkeypatch.setattr("gpcalc.backends.gpu.sweeps.TILE", 3)
     assert_block_matches(lambda: product_block(channels), degrees=[1, 0, 2, 0, 1])
 
 

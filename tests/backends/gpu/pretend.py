@@ -94,19 +94,19 @@ def open_device(name, tf32):
     from gpcalc.kernels.gpu.compiler import Kernel
     from gpcalc.transport.link import Link
 
-    launch, start = Kernel.__call__, Link.start_all_to_all
+    launch, start = Kernel.launch, Link.start_all_to_all
 
-    def launch_on_host(self, *arguments):
+    def launch_on_host(self, count, arguments):
         tensors = [argument for argument in arguments if torch.is_tensor(argument)]
         assert all(isinstance(tensor, OnDevice) and tensor.is_contiguous() for tensor in tensors)
         with _disable_current_modes():
-            launch(self, *(getattr(argument, "held", argument) for argument in arguments))
+            launch(self, count, [getattr(argument, "held", argument) for argument in arguments])
 
     def start_through_host(*arguments):  # with NCCL it would not
         with _waits(allowed=True):
             return _waits(allowed=True)(start(*arguments))
 
-    Kernel.__call__, Link.start_all_to_all = launch_on_host, start_through_host
+    Kernel.launch, Link.start_all_to_all = launch_on_host, start_through_host
     for name in ("FusedInteraction", "FusedFirstInteraction", "FusedReadout"):
         form = getattr(fused_interaction, name)
         form.forward, form.reverse = _without_waits(form.forward), _without_waits(form.reverse)

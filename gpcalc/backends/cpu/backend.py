@@ -1,0 +1,59 @@
+"""The CPU's back end, as `backends.base.Backend` declares it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gpcalc.backends.base import PairKernels, Search, Step, TileConvolution, TileOperation
+from gpcalc.backends.cpu.attention import CpuAttention
+from gpcalc.backends.cpu.convolution import CpuConvolution
+from gpcalc.backends.cpu.geometry import CpuGeometry
+from gpcalc.backends.cpu.operations import OPERATIONS, CpuLinear
+from gpcalc.backends.cpu.pair_sums import pair_kernels
+from gpcalc.backends.cpu.search import make_search
+from gpcalc.backends.cpu.sweeps import sweep_atoms
+from gpcalc.graph.fuser import AttentionInputs, FusedAttention
+from gpcalc.graph.geometry import Geometry
+from gpcalc.graph.graph import Graph
+from gpcalc.graph.workspace import Workspace
+from gpcalc.kernels.ops.convolution import ConvolutionSpec
+from gpcalc.kernels.tables.limits import TableLimits
+from gpcalc.nn.equivariant.linear import Linear
+from gpcalc.nn.equivariant.operation import NodeOperation
+from gpcalc.nn.equivariant.radial import RadialNetwork
+
+_EDGES_PER_THREAD = 1024
+
+
+class CpuBackend:
+    """Each method is described in the protocol."""
+
+    def linear(self, linear: Linear, add_to_outputs: bool = False, add_to_gradient: bool = False) -> TileOperation:
+        return CpuLinear(linear, add_to_outputs, add_to_gradient)
+
+    def operation(self, operation: NodeOperation, dtype: str) -> TileOperation | None:
+        make = OPERATIONS.get(type(operation))
+        return None if make is None else make(operation, dtype)
+
+    def convolution(
+        self, spec: ConvolutionSpec, radial: RadialNetwork, limits: TableLimits, to_features: bool
+    ) -> TileConvolution:
+        return CpuConvolution(spec, radial, limits, to_features)
+
+    def sweep_atoms(self, graph: Graph, steps: Sequence[Step]) -> None:
+        sweep_atoms(graph, steps)
+
+    def attention(self, graph: Graph, inputs: AttentionInputs) -> FusedAttention:
+        return CpuAttention(graph, inputs)
+
+    def geometry(self, cutoff: float, dtype: torch.dtype, workspace: Workspace) -> Geometry:
+        return CpuGeometry(cutoff, dtype, workspace)
+
+    def search(self, workspace: Workspace) -> Search:
+        return make_search(workspace)
+
+    def pair_kernels(self, workspace: Workspace) -> PairKernels:
+        return pair_kernels(workspace)
+
+    def edges_per_chunk(self, workspace: Workspace) -> int:
+        return _EDGES_PER_THREAD * workspace.team.size

@@ -1,0 +1,140 @@
+"""The node operations that have a kernel on the CPU. Each follows `backends.base.TileOperation`."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpcalc.backends.base import AtomArrays, Rows, Step, TileOperation
+from gpcalc.backends.cpu.sweeps import launch_step
+from gpcalc.domain.conventions import ATOMIC_NUMBERS
+from gpcalc.kernels.cpu.compiler import load_kernel, vector_lanes
+from gpcalc.kernels.cpu.contraction import generate_contraction, generate_contraction_reverse, pack_coefficients
+from gpcalc.kernels.cpu.gate import generate_gate
+from gpcalc.kernels.cpu.launch import Kernel
+from gpcalc.kernels.cpu.linear import linear_kernel
+from gpcalc.kernels.cpu.norm import generate_norm
+from gpcalc.kernels.signature import dtype_name
+from gpcalc.nn.equivariant.contraction import Contraction
+from gpcalc.nn.equivariant.gate import Gate
+from gpcalc.nn.equivariant.linear import Linear
+from gpcalc.nn.equivariant.norm import Norm
+from gpcalc.runtime.team import aligned
+
+_FORWARD = False  # the last item of a kernel's description says whether it is the reverse one
+_REVERSE = True
+
+
+def _as_array(tensor: Tensor | None) -> np.ndarray | None:
+    return None if tensor is None else tensor.detach().numpy()
+
+
+class CpuLinear:
+    """The reverse of a linear map is the same kernel, with the matrices transposed and no bias."""
+
+    needs_inputs = False
+
+    def __init__(self, linear: Linear, add_to_outputs: bool, add_to_gradient: bool) -> None:
+        spec = linear.spec
+        dtype = dtype_name(linear.matrices[0].dtype)
+        slots = _as_array(linear.slots)
+        matrices = [matrix.detach().numpy() for matrix in linear.matrices]
+        self._forward = linear_kernel(spec, matrices, dtype, add_to_outputs, bias=_as_array(linear.bias), slots=slots)
+
+        transposes = []
+        for target, source in spec.transposed.pairs:
+            transposes.append(matrices[spec.pairs.index((source, target))].swapaxes(-1, -2))
+        self._reverse = linear_kernel(spec.transposed, transposes, dtype, add_to_gradient, slots=slots)
+        self._by_element = slots is not None
+
+    def _step(self, kernel: Kernel, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
+        if self._by_element:
+            return launch_step("dense", kernel.bind(inputs=inputs, outputs=outputs, numbers=atoms.graph.numbers))
+        return launch_step("dense", kernel.bind(inputs=inputs, outputs=outputs))
+
+    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
+        return self._step(self._forward, atoms, inputs, outputs)
+
+    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Step:
+        return self._step(self._reverse, atoms, grad_outputs, grad_inputs)
+
+
+class _KernelPair:
+    """An operation whose two kernels, with their weights bound, need nothing but rows."""
+
+    needs_inputs = True
+
+    def __init__(self, forward: Kernel, reverse: Kernel) -> None:
+        self._forward = forward
+        self._reverse = reverse
+
+    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
+        return launch_step("dense", self._forward.bind(inputs=inputs, outputs=outputs))
+
+    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Step:
+        kernel = self._reverse.bind(inputs=inputs, grad_outputs=grad_outputs, grad_inputs=grad_inputs)
+        return launch_step("dense", kernel)
+
+
+def _gate(gate: Gate, dtype: str) -> TileOperation:
+    return _KernelPair(
+        forward=load_kernel(generate_gate, dtype, gate.spec, _FORWARD),
+        reverse=load_kernel(generate_gate, dtype, gate.spec, _REVERSE),
+    )
+
+
+def _norm(norm: Norm, dtype: str) -> TileOperation:
+    weights = {"metric": norm.metric, "gain": norm.gain.detach()}
+    return _KernelPair(
+        forward=load_kernel(generate_norm, dtype, norm.input_width, _FORWARD).bind(**weights),
+        reverse=load_kernel(generate_norm, dtype, norm.input_width, _REVERSE).bind(**weights),
+    )
+
+
+class _CpuContraction:
+    """An element's coefficients are worked out when it is first met, since those of all elements would be large."""
+
+    needs_inputs = True
+
+    def __init__(self, contraction: Contraction, dtype: str) -> None:
+        self._contraction = contraction
+        self._dtype = dtype
+        self._coefficients: dict[int, np.ndarray] = {}  # by atomic number
+        self._addresses = np.zeros(ATOMIC_NUMBERS, np.int64)  # of those arrays
+        forward = load_kernel(generate_contraction, dtype, contraction.spec)
+        reverse = load_kernel(generate_contraction_reverse, dtype, contraction.spec)
+        self._forward = forward.bind(coefficient_addresses=self._addresses)
+        self._reverse = reverse.bind(coefficient_addresses=self._addresses)
+
+    def _meet(self, elements: Collection[int]) -> None:
+        for number in elements:
+            if number not in self._coefficients:
+                values = self._contraction.coefficients(torch.tensor(number)).detach().numpy()
+                packed = aligned(pack_coefficients(values, vector_lanes(self._dtype)), self._dtype)
+                self._addresses[number] = packed.ctypes.data
+                self._coefficients[number] = packed
+
+    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
+        self._meet(atoms.graph.composition)
+        kernel = self._forward.bind(
+            numbers=atoms.graph.numbers, inputs=inputs, multipliers=atoms.multipliers, outputs=outputs
+        )
+        return launch_step("kernels", kernel)
+
+    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Step:
+        self._meet(atoms.graph.composition)
+        kernel = self._reverse.bind(
+            numbers=atoms.graph.numbers,
+            inputs=inputs,
+            multipliers=atoms.multipliers,
+            grad_outputs=grad_outputs,
+            grad_inputs=grad_inputs,
+            grad_multipliers=atoms.grad_multipliers,
+        )
+        return launch_step("kernels", kernel)
+
+
+# By the exact class of an operation, since a subclass may compute something else. Each takes it and the dtype.
+OPERATIONS: dict[type, Callable[[Any, str], TileOperation]] = {Gate: _gate, Norm: _norm, Contraction: _CpuContraction}

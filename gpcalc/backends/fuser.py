@@ -1,0 +1,33 @@
+"""Which fused form belongs to which kind of layer."""
+
+from torch import nn
+
+from gpcalc.backends.base import Backend
+from gpcalc.backends.edge_chunks import ChunkedEdgeSum
+from gpcalc.backends.interaction import FusedFirstInteraction, FusedInteraction, FusedReadout
+from gpcalc.graph.fuser import AttentionInputs, FusedAttention, FusedForm
+from gpcalc.graph.graph import Graph
+from gpcalc.nn.edge_sum import EdgeSum
+from gpcalc.nn.equivariant.interaction import Interaction, Readout
+
+
+class BackendFuser:
+    """The `Fuser` that a workspace brings to its layers."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def fuse(self, layer: nn.Module) -> FusedForm:
+        match layer:
+            case Interaction(entry=nn.Embedding()):
+                return FusedFirstInteraction(layer, self._backend)
+            case Interaction():
+                return FusedInteraction(layer, self._backend)
+            case Readout():
+                return FusedReadout(layer, self._backend)
+            case EdgeSum():
+                return ChunkedEdgeSum(layer, self._backend)
+        raise NotImplementedError(f"no back end has a fused form of {type(layer).__name__}")
+
+    def attention(self, graph: Graph, inputs: AttentionInputs) -> FusedAttention:
+        return self._backend.attention(graph, inputs)

@@ -1,0 +1,59 @@
+"""The GPU's back end, as `backends.base.Backend` declares it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gpcalc.backends.base import PairKernels, Search, Step, TileConvolution, TileOperation
+from gpcalc.backends.gpu.attention import checked_attention
+from gpcalc.backends.gpu.convolution import GpuConvolution
+from gpcalc.backends.gpu.geometry import make_geometry
+from gpcalc.backends.gpu.operations import OPERATIONS, GpuLinear
+from gpcalc.backends.gpu.pair_sums import pair_kernels
+from gpcalc.backends.gpu.search import make_search
+from gpcalc.backends.gpu.sweeps import sweep_atoms
+from gpcalc.graph.fuser import AttentionInputs, FusedAttention
+from gpcalc.graph.geometry import Geometry
+from gpcalc.graph.graph import Graph
+from gpcalc.graph.workspace import Workspace
+from gpcalc.kernels.ops.convolution import ConvolutionSpec
+from gpcalc.kernels.tables.limits import TableLimits
+from gpcalc.nn.equivariant.linear import Linear
+from gpcalc.nn.equivariant.operation import NodeOperation
+from gpcalc.nn.equivariant.radial import RadialNetwork
+
+_EDGES_PER_CHUNK = 32768
+
+
+class GpuBackend:
+    """Each method is described in the protocol."""
+
+    def linear(self, linear: Linear, add_to_outputs: bool = False, add_to_gradient: bool = False) -> TileOperation:
+        return GpuLinear(linear, add_to_outputs, add_to_gradient)
+
+    def operation(self, operation: NodeOperation, dtype: str) -> TileOperation | None:
+        make = OPERATIONS.get(type(operation))
+        return None if make is None else make(operation, dtype)
+
+    def convolution(
+        self, spec: ConvolutionSpec, radial: RadialNetwork, limits: TableLimits, to_features: bool
+    ) -> TileConvolution:
+        return GpuConvolution(spec, radial, limits, to_features)
+
+    def sweep_atoms(self, graph: Graph, steps: Sequence[Step]) -> None:
+        sweep_atoms(graph, steps)
+
+    def attention(self, graph: Graph, inputs: AttentionInputs) -> FusedAttention:
+        return checked_attention(graph, inputs)
+
+    def geometry(self, cutoff: float, dtype: torch.dtype, workspace: Workspace) -> Geometry:
+        return make_geometry(cutoff, dtype, workspace)
+
+    def search(self, workspace: Workspace) -> Search:
+        return make_search(workspace)
+
+    def pair_kernels(self, workspace: Workspace) -> PairKernels:
+        return pair_kernels()
+
+    def edges_per_chunk(self, workspace: Workspace) -> int:
+        return _EDGES_PER_CHUNK

@@ -1,0 +1,197 @@
+"""The arguments of a kernel: their names, dtypes and shapes, and the check of the arrays that are given for them.
+
+Generated code sees nothing but addresses, so a wrong array would corrupt memory. Each generator therefore declares
+its arguments, and every array is checked against that declaration when it is bound, before any code runs. The
+values in an array are not checked: an array of indices must hold valid ones.
+
+A kernel works on a number of rows, such as atoms or receivers, which is its first argument. In a declared shape,
+each dimension is one of these:
+
+- an integer, which the array must match;
+- `ROWS` or `ROWS_AND_ONE`, only as the first dimension: the array needs at least that many rows;
+- any other name, such as "edges", which stands for one size in all the arrays whose shapes have it.
+"""
+
+import json
+import math
+import sys
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+ROWS = "rows"
+ROWS_AND_ONE = "rows + 1"  # for the starts of each row's edges, where one more entry marks the end of the last row
+
+Dimension = int | str
+
+
+class SignatureError(Exception):
+    """A kernel was given arguments that it was not generated for. This is a bug in the caller, not bad input."""
+
+
+class Array(NamedTuple):
+    """An argument that is a contiguous array."""
+
+    name: str
+    dtype: str
+    shape: tuple[Dimension, ...]
+
+    @property
+    def has_rows(self) -> bool:
+        return self.shape[0] in (ROWS, ROWS_AND_ONE)
+
+
+class Size(NamedTuple):
+    """An integer argument that callers never pass: it is the size that the arrays have in the named dimension."""
+
+    name: str
+
+
+class TileBuffer(NamedTuple):
+    """Stands for an array that exists for one tile at a time, in the scratch memory of the thread that runs the tile.
+
+    A tile is the rows of one launch. The shape may begin with `ROWS`, and row 0 is then the tile's first. Launches
+    that name the same buffer get the same memory, which is how one hands its result to the next inside the cache.
+    """
+
+    name: str
+    shape: tuple[Dimension, ...]
+    dtype: str
+
+    def shape_for(self, count: int) -> tuple[int, ...]:
+        """Its shape in a tile of `count` rows."""
+        return tuple(count if dimension == ROWS else int(dimension) for dimension in self.shape)
+
+    def bytes_for(self, count: int) -> int:
+        return math.prod(self.shape_for(count)) * np.dtype(self.dtype).itemsize
+
+
+class Signature:
+    """A kernel's arguments after the number of rows, in the order in which the generated function takes them."""
+
+    def __init__(self, kernel: str) -> None:
+        self.kernel = kernel
+        self.arguments: list[Array | Size] = []
+        self.arrays: dict[str, Array] = {}
+        self.most_rows = sys.maxsize  # in one launch
+
+    def declare(self, argument: Array | Size) -> None:
+        if any(argument.name == earlier.name for earlier in self.arguments):
+            raise SignatureError(f"the kernel {self.kernel} declares {argument.name!r} twice")
+        self.arguments.append(argument)
+        if isinstance(argument, Array):
+            self.arrays[argument.name] = argument
+
+    def to_json(self) -> str:
+        arguments = [argument._asdict() for argument in self.arguments]
+        return json.dumps({"kernel": self.kernel, "most_rows": self.most_rows, "arguments": arguments})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Signature":
+        stored = json.loads(text)
+        signature = cls(stored["kernel"])
+        signature.most_rows = stored["most_rows"]
+        for fields in stored["arguments"]:
+            if "shape" in fields:
+                signature.declare(Array(fields["name"], fields["dtype"], tuple(fields["shape"])))
+            else:
+                signature.declare(Size(fields["name"]))
+        return signature
+
+    def __str__(self) -> str:
+        lines = [f"{self.kernel}:"]
+        for array in self.arrays.values():
+            lines.append(f"    {array.name}: {array.dtype} {_shape_text(array.shape)}")
+        return "\n".join(lines)
+
+
+class Binding:
+    """Arrays that have been checked against a signature. They are NumPy arrays, torch tensors or tile buffers.
+
+    It holds on to them, so that their memory lasts as long as it does.
+    """
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.arrays: dict[str, Any] = {}
+        self.sizes: dict[str, int] = {}  # of the named dimensions
+        self._rows = sys.maxsize  # that every array of rows has
+
+    def with_arrays(self, arrays: Mapping[str, Any]) -> "Binding":
+        """A binding of these arrays too. Weights can so be checked once, and only the other arrays on each step."""
+        other = Binding(self.signature)
+        other.arrays = self.arrays.copy()
+        other.sizes = self.sizes.copy()
+        other._rows = self._rows
+        for name, array in arrays.items():
+            other._add(name, array)
+        return other
+
+    def check_launch(self, first: int, count: int) -> None:
+        """Raise unless every argument is bound, and has the `count` rows from row `first` on."""
+        if len(self.arrays) < len(self.signature.arrays):
+            missing = [name for name in self.signature.arrays if name not in self.arrays]
+            raise self._error(f"lacks its argument {', '.join(missing)}")
+        if first < 0 or count < 0 or first + count > self._rows:
+            raise self._error(f"cannot run on rows {first} to {first + count}: an array has only {self._rows}")
+        if count > self.signature.most_rows:
+            raise self._error(f"takes at most {self.signature.most_rows} rows at once, not {count}")
+
+    def _add(self, name: str, array: Any) -> None:
+        declared = self.signature.arrays.get(name)
+        if declared is None:
+            raise self._error(f"has no argument {name}")
+        if name in self.arrays:
+            raise self._error(f"was given {name} twice")
+
+        if isinstance(array, TileBuffer):
+            contiguous = True
+        elif isinstance(array, np.ndarray):
+            contiguous = array.flags.c_contiguous
+        elif hasattr(array, "is_contiguous"):
+            contiguous = array.is_contiguous()
+        else:
+            raise self._error(f"needs an array as {name}, but got {type(array).__name__}")
+        if not contiguous:
+            raise self._error(f"needs {name} to be contiguous")
+        if dtype_name(array.dtype) != declared.dtype:
+            raise self._error(f"needs {name} in {declared.dtype}, but got {dtype_name(array.dtype)}")
+        if isinstance(array, TileBuffer) and declared.has_rows:
+            if array.shape != declared.shape:  # it will be given as many rows as each launch has
+                raise self._shape_error(declared, array.shape)
+        else:
+            self._check_shape(declared, array.shape)
+        self.arrays[name] = array
+
+    def _check_shape(self, declared: Array, shape: tuple[int, ...]) -> None:
+        if len(shape) != len(declared.shape):
+            raise self._shape_error(declared, shape)
+        for dimension, size in zip(declared.shape, shape, strict=True):
+            if isinstance(dimension, int):
+                if size != dimension:
+                    raise self._shape_error(declared, shape)
+            elif dimension == ROWS:
+                self._rows = min(self._rows, size)
+            elif dimension == ROWS_AND_ONE:
+                self._rows = min(self._rows, size - 1)
+            elif self.sizes.setdefault(dimension, size) != size:
+                raise self._shape_error(declared, shape)
+
+    def _shape_error(self, declared: Array, shape: tuple[Dimension, ...]) -> SignatureError:
+        expected = [f"{name} = {self.sizes[name]}" if name in self.sizes else name for name in map(str, declared.shape)]
+        return self._error(f"needs {declared.name} of shape [{', '.join(expected)}], but got {_shape_text(shape)}")
+
+    def _error(self, complaint: str) -> SignatureError:
+        return SignatureError(f"the kernel {self.signature.kernel} {complaint}")
+
+
+@cache
+def dtype_name(dtype: object) -> str:
+    """Such as "float32", for a dtype of NumPy or of torch."""
+    return str(dtype).removeprefix("torch.")
+
+
+def _shape_text(shape: tuple[Dimension, ...]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

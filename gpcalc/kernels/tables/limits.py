@@ -1,0 +1,11 @@
+"""What a model asks of the tables that stand in for its radial networks."""
+
+import math
+from typing import NamedTuple
+
+
+class TableLimits(NamedTuple):
+    """How large a convolution's tables may be, and how accurate they must be."""
+
+    budget: float = math.inf  # bytes; the lowest order is used whose tables are expected to fit
+    strictness: float = 1.0  # divides the tolerance in float64; in float32, rounding outweighs the tables' error
