@@ -12,7 +12,6 @@ A CRC can be continued from its earlier value, so each checkpoint reads only wha
 
 import re
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -53,7 +52,7 @@ def _checksum(path: Path, marks: Marks, earlier: Checksum) -> Checksum:
     return checksum
 
 
-def _ranges_between(gaps: Sequence[Sequence[int]], start: int, stop: int) -> list[tuple[int, int]]:
+def _ranges_between(gaps: list[list[int]], start: int, stop: int) -> list[tuple[int, int]]:
     """Return the parts of the range from `start` to `stop` that lie in none of the gaps."""
     ranges = []
     for gap_start, gap_stop in sorted(gaps):

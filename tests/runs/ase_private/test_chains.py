@@ -41,12 +41,11 @@ def test_every_variable_that_a_step_changes_is_in_the_checkpoint(name):
     assert saved <= before.keys()
     for path in changed - saved - NOT_STATE:
         # Some integrators leave a step's intermediate values in attributes. The next step must not depend on them.
-        spoiled = copy.deepcopy(dynamics)
-        untouched = copy.deepcopy(dynamics)
+        spoiled = make(name)
+        spoiled.run(3)
         chains.write(spoiled, path, chains.read(spoiled, path) * np.nan)
         spoiled.run(1)
-        untouched.run(1)
-        np.testing.assert_array_equal(spoiled.atoms.get_momenta(), untouched.atoms.get_momenta(), err_msg=path)
+        np.testing.assert_array_equal(spoiled.atoms.get_momenta(), dynamics.atoms.get_momenta(), err_msg=path)
 
 
 def chain_at(name, kelvin, gigapascal):
