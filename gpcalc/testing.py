@@ -101,7 +101,8 @@ def check_model(model: Any, atoms: Atoms | None = None, **arguments: Any) -> Non
 
 def _calculator(model: Any, arguments: dict[str, Any], workers: int, skin: float) -> GPCalculator:
     """Make a calculator with the user's arguments, except for those that the checks depend on."""
-    settings = arguments | {"workers": workers, "threads": 1, "skin": skin, "dtype": "float64"}
+    settings = dict(arguments)
+    settings.update(workers=workers, threads=1, skin=skin, dtype="float64")
     return GPCalculator(model, **settings)
 
 
