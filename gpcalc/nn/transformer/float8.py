@@ -160,12 +160,12 @@ class _Float8Attention:
         self._output_shape = value.data.shape
         self._statistics: Tensor | None = None  # what the fused forward pass keeps for its reverse
 
-        # The short way from the bias and the envelope to the offsets and gains is left to autograd.
+        # The short way from the bias and the envelope to the edges' biases and gains is left to autograd.
         self._bias = _as_leaf(bias)
         self._envelope = _as_leaf(envelope)
         no_rows = query.data[:0].float()  # it gives only the heads, the dtype and the device
         with torch.enable_grad():
-            self._offsets, self._gains = edge_terms(graph, no_rows, self._bias, self._envelope, dropout, seed)
+            self._edge_biases, self._gains = edge_terms(graph, no_rows, self._bias, self._envelope, dropout, seed)
 
         # Keys and values may be in different formats, so they are joined as bytes.
         key_bytes = key.data.detach().view(torch.uint8)
@@ -177,16 +177,16 @@ class _Float8Attention:
         self._local_scales = graph.halo.extend(scales.repeat(graph.owned, 1))  # [local, 2]
 
     def _wide_inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Make the query, the local keys and values, the offsets and the gains in float32, for one pass."""
+        """Make the query, the local keys and values, the edges' biases and gains in float32, for one pass."""
         key_bytes, value_bytes = self._local_bytes.tensor_split([self._key_width], dim=2)
         key_scales, value_scales = self._local_scales.T
         keys = key_bytes.view(self._key_dtype).float() * key_scales[:, None, None]
         values = value_bytes.view(self._value_dtype).float() * value_scales[:, None, None]
         keys_and_values = torch.cat([keys, values], dim=2)
-        return self._query.widen().detach(), keys_and_values, self._offsets.detach(), self._gains.detach()
+        return self._query.widen().detach(), keys_and_values, self._edge_biases.detach(), self._gains.detach()
 
-    def _plain(self, query: Tensor, keys_and_values: Tensor, offsets: Tensor, gains: Tensor) -> Tensor:
-        return plain_attention(query, keys_and_values, offsets, gains, self._graph.senders, self._graph.receivers)
+    def _plain(self, query: Tensor, keys_and_values: Tensor, biases: Tensor, gains: Tensor) -> Tensor:
+        return plain_attention(query, keys_and_values, biases, gains, self._graph.senders, self._graph.receivers)
 
     def forward(self) -> Tensor:
         """Return the output, in float32."""
@@ -207,11 +207,11 @@ class _Float8Attention:
         grad_output = adjoint.widen() if isinstance(adjoint, Float8) else adjoint.detach().float()
         if grad_output.shape != self._output_shape:
             raise InputError(f"adjoint must have shape {tuple(self._output_shape)}, but has {tuple(grad_output.shape)}")
-        grad_query, grad_keys_and_values, grad_offsets, grad_gains = self._reverse(grad_output)
+        grad_query, grad_keys_and_values, grad_edge_biases, grad_gains = self._reverse(grad_output)
 
         # By the chain rule, this sum has the same gradient with respect to the bias and the envelope as the loss.
         with torch.enable_grad():
-            stand_in = (self._offsets * grad_offsets + self._gains * grad_gains).sum()
+            stand_in = (self._edge_biases * grad_edge_biases + self._gains * grad_gains).sum()
             grad_bias = _gradient(stand_in, self._bias)
             grad_envelope = _gradient(stand_in, self._envelope)
 

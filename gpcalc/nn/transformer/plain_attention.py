@@ -2,7 +2,7 @@
 
 For each head, and each edge from a sender to a receiver:
 
-    logit  = query[receiver] · key[sender] / √(key width) + offset
+    logit  = query[receiver] · key[sender] / √(key width) + bias
     weight = gain × softmax(logit), where the softmax runs over the receiver's edges
 
 A receiver's output is the sum over its edges of weight × value[sender].
@@ -22,7 +22,7 @@ def widened(stored: Tensor) -> Tensor:
 def plain_attention(
     query: Tensor,  # [owned, heads, key width]
     keys_and_values: Tensor,  # [local, heads, key width + value width]: each key, followed by its value
-    offsets: Tensor,  # [edges, heads]
+    biases: Tensor,  # [edges, heads]
     gains: Tensor,  # [edges, heads]
     senders: Tensor,  # [edges]
     receivers: Tensor,  # [edges]
@@ -33,7 +33,7 @@ def plain_attention(
     edge_keys = keys.index_select(0, senders)
     edge_values = values.index_select(0, senders)
     edge_queries = widened(query).index_select(0, receivers)
-    logits = (edge_queries * edge_keys).sum(dim=2) / math.sqrt(key_width) + offsets
+    logits = (edge_queries * edge_keys).sum(dim=2) / math.sqrt(key_width) + biases
 
     # Taking off each receiver's largest logit keeps `exp` from overflowing. It cancels out, so it needs no gradient.
     zeros = logits.new_zeros(owned, heads)
