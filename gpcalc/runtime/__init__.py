@@ -1,6 +1,7 @@
 """What a process needs at run time, whatever it computes. Nothing here knows of atoms, or imports torch.
 
 For computing:
+    alignment.py  Arrays that start on a cache line or on a page.
     arena.py      Memory for a step's large arrays, which is kept between steps.
     team.py       The compute threads of one rank, each with its scratch memory.
     mailboxes.py  An all-to-all between the ranks of one machine, through files in memory.

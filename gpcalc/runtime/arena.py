@@ -5,46 +5,17 @@ the arithmetic. The system's allocator either gives freed pages back to the oper
 again, or lets them fragment. So a rank keeps one block of memory from step to step, and cuts its large arrays from it.
 """
 
-import contextlib
 import math
-import mmap
 import weakref
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpcalc.runtime.team import aligned_zeros
-
-_PAGE = 4096  # bytes
-_HUGE_PAGE = 2**21  # bytes
-_WORTH_A_HUGE_PAGE = _HUGE_PAGE // 8  # bytes
+from gpcalc.runtime.alignment import PAGE, map_pages
 
 _SPARE_FACTOR = 1.5  # a new block is this much larger than the last step's peak, for gaps and for growth
 _WASTE_FACTOR = 4  # a block that is this much larger than the last step's peak is replaced
-
-
-def _map_pages(size: int) -> np.ndarray:
-    """Get `size` bytes of zeros straight from the operating system, on huge pages if it grants them."""
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
-
-
-def zeros_on_huge_pages(count: int, dtype: DTypeLike) -> np.ndarray:
-    """Make a flat array of zeros for a table that kernels read at random.
-
-    On small pages such a table falls unevenly on the L2 cache, and has more pages than the TLB can remember.
-    """
-    size = count * np.dtype(dtype).itemsize
-    if size < _WORTH_A_HUGE_PAGE:
-        return aligned_zeros(count, dtype)
-    # One spare huge page lets the table start on a boundary, and the other lets it end inside a whole huge page.
-    pages = _map_pages(size + 2 * _HUGE_PAGE)
-    to_boundary = -pages.ctypes.data % _HUGE_PAGE
-    return pages[to_boundary : to_boundary + size].view(dtype)
 
 
 class _Span(NamedTuple):
@@ -72,7 +43,7 @@ class Arena:
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """Like `np.empty`."""
         used = math.prod(shape) * np.dtype(dtype).itemsize
-        size = (used // _PAGE + 1) * _PAGE  # whole pages, and never none
+        size = (used // PAGE + 1) * PAGE  # whole pages, and never none
 
         self._inside = [span for span in self._inside if span.array() is not None]
         self._outside = [span for span in self._outside if span.array() is not None]
@@ -86,7 +57,7 @@ class Arena:
             owner = np.frombuffer(self._block[start : start + size].data, np.uint8)
             self._inside.insert(place_in_list, _Span(start, size, weakref.ref(owner)))
         else:
-            owner = _map_pages(size)
+            owner = map_pages(size)
             self._outside.append(_Span(0, size, weakref.ref(owner)))
             self._overflowed = True
         return owner[:used].view(dtype).reshape(shape)
@@ -109,7 +80,7 @@ class Arena:
         Spare room is free, since pages cost nothing until they are touched. Arrays in an old block keep it alive.
         """
         if self._overflowed or len(self._block) > _WASTE_FACTOR * self._peak:
-            self._block = _map_pages(int(_SPARE_FACTOR * self._peak) + _PAGE)
+            self._block = map_pages(int(_SPARE_FACTOR * self._peak) + PAGE)
             self._inside = []
         self._peak = 0
         self._overflowed = False

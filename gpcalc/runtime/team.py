@@ -23,31 +23,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from gpcalc.runtime.alignment import aligned_zeros
 from gpcalc.runtime.meter import Meter
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-CACHE_LINE = 64  # bytes
-
 _PARCELS_PER_THREAD = 2  # so a thread can start its next job while its last parcel waits for its turn
-
-
-def aligned_zeros(count: int, dtype: DTypeLike = np.uint8) -> np.ndarray:
-    """Make a flat array of zeros that starts on a cache line. A vector load across two lines costs double."""
-    size = count * np.dtype(dtype).itemsize
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
-    to_boundary = -memory.ctypes.data % CACHE_LINE
-    return memory[to_boundary : to_boundary + size].view(dtype)
-
-
-def aligned(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """Make a flat copy of `values` that starts on a cache line."""
-    copy = aligned_zeros(values.size, dtype)
-    copy[:] = values.ravel()
-    return copy
 
 
 class _Buffer(NamedTuple):

@@ -21,7 +21,7 @@ from gpcalc.nn.equivariant.contraction import Contraction
 from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.norm import Norm
-from gpcalc.runtime.team import aligned
+from gpcalc.runtime.alignment import aligned
 
 _FORWARD = False  # the last item of a kernel's description says whether it is the reverse one
 _REVERSE = True

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gpcalc.kernels.signature import Array, Dimension, Signature, Size
-from gpcalc.runtime.team import CACHE_LINE
+from gpcalc.runtime.alignment import CACHE_LINE
 
 _BITS = {"float": 32, "double": 64, "i32": 32, "i64": 64}
 _ELEMENTS = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}

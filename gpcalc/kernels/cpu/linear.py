@@ -16,7 +16,7 @@ from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.irreps import SCALAR, offsets, width
 from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.kernels.signature import ROWS
-from gpcalc.runtime.team import aligned, aligned_zeros
+from gpcalc.runtime.alignment import aligned, aligned_zeros
 
 MOST_ROWS = 192  # in a tile whose matrices depend on the element
 _PANEL_VECTORS = 2  # output columns that are summed together, in vectors

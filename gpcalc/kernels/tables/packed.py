@@ -6,8 +6,7 @@ import numpy as np
 
 from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.tables.spline import Spline
-from gpcalc.runtime.arena import zeros_on_huge_pages
-from gpcalc.runtime.team import aligned
+from gpcalc.runtime.alignment import aligned, zeros_on_huge_pages
 
 
 def paths_from(spec: ConvolutionSpec, source: int) -> list[Path]:
