@@ -114,7 +114,7 @@ def _calculator(package: str, model: str) -> Any:
 
         return Symmetrix(model, dtype="float32")
     if package.startswith("fairchem"):
-        from tests.models.uma.seeded import makers_calculator
+        from tests.references.uma_checkpoints import makers_calculator
 
         checkpointing = package.endswith("checkpointing")
         return makers_calculator(

@@ -27,7 +27,7 @@ SETTINGS = {
 SAVE_SEEDED_MODEL = """
 import sys
 import torch
-from tests.models.uma.seeded import checkpoint
+from tests.references.uma_checkpoints import checkpoint
 torch.save(checkpoint("benchmark"), sys.argv[1])
 """
 

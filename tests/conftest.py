@@ -1,3 +1,5 @@
+"""Fixtures that every folder of tests may use, and the rules on which tests may skip."""
+
 import os
 
 import pytest
@@ -6,31 +8,38 @@ from hypothesis import HealthCheck, settings
 from benchmarks.hosts import why_no_namespaces
 from gpcalc import GPCalculator
 from gpcalc.pool.gpus import visible_gpus
-from tests.oracles import run_makers
+from tests.oracles import unpack
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-_MOST_SHARED_RANKS = 16
+_MOST_SHARED_RANKS = 24  # each holds about 200 MB of its own
+# A test that names one of these values gets the same pool as a test that leaves it out.
+_USUAL_ARGUMENTS = {"threads": 1, "dtype": "float32", "kernels": "fused", "partition": "spatial"}
 
 
 @pytest.fixture(scope="session")
 def pooled():
-    """`pooled(model, **arguments)`: a calculator on a pool that tests share, since each takes seconds to start.
+    """`pooled(model, **arguments)` gives a calculator on a pool that tests share, since each takes seconds to start.
 
-    A model class stands for an instance of it.
+    A model class stands for an instance of it. When there are too many ranks, the pool that has gone unused for the
+    longest is closed.
     """
-    pools = {}
+    pools = {}  # in the order of their last use
 
-    def get(model="sevennet-0", *, workers, **arguments):
-        key = model, workers, *sorted(arguments.items())
-        instance = model() if isinstance(model, type) else model
-        pools[key] = pools.pop(key, None) or GPCalculator(instance, workers=workers, **{"threads": 1} | arguments)
-        while sum(used[1] for used in pools) > _MOST_SHARED_RANKS:
+    def get(model="sevennet-0", *, workers, **given):
+        arguments = _USUAL_ARGUMENTS | given
+        key = (model, workers, *sorted(arguments.items()))
+        calc = pools.pop(key, None)
+        if calc is None:
+            instance = model() if isinstance(model, type) else model
+            calc = GPCalculator(instance, workers=workers, **arguments)
+        pools[key] = calc
+        while sum(pool.parameters["workers"] for pool in pools.values()) > _MOST_SHARED_RANKS:
             pools.pop(next(iter(pools))).close()
-        return pools[key].share()
+        return calc.share()
 
     yield get
     for calc in pools.values():
@@ -40,23 +49,38 @@ def pooled():
 @pytest.fixture(scope="session")
 def mace_models(tmp_path_factory):
     """A folder of seeded models that the current mace-torch has saved and labelled."""
-    run_makers("mace", folder := tmp_path_factory.mktemp("mace"))
-    return folder
+    return unpack("mace", tmp_path_factory.mktemp("mace"))
 
 
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
-        (count, absence), needed = visible_gpus(), marker.kwargs.get("count", 1)
+        count, absence = visible_gpus()
+        needed = marker.kwargs.get("count", 1)
         if count < needed:
-            pytest.skip(f"it needs {needed} GPU{'s' * (needed > 1)}: {absence or f'there is {count}'}")
+            pytest.skip(f"it needs {needed} of this host's GPUs: {absence or f'there is {count}'}")
     if item.get_closest_marker("hosts") and (reason := why_no_namespaces()):
         pytest.skip(f"network namespaces cannot be made: {reason}")
 
 
+def _refuse_a_skip_in_ci(report):
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"no test may skip in CI: {report.longrepr}"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
+    """In CI a skipped test fails, unless it needs a GPU or network namespaces that cannot be made."""
     report = yield
     excused = item.get_closest_marker("gpu") or (item.get_closest_marker("hosts") and why_no_namespaces())
-    if report.skipped and os.environ.get("CI") and not excused:
-        report.outcome, report.longrepr = "failed", f"no test may skip in CI: {report.longrepr}"
+    if not excused:
+        _refuse_a_skip_in_ci(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """So does a whole file that skips, as one does when a package is missing."""
+    report = yield
+    _refuse_a_skip_in_ci(report)
     return report

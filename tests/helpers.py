@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -11,11 +12,17 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from ase import Atoms
 from ase.build import bulk
 from numpy.testing import assert_allclose
 
 CHECKOUT = Path(__file__).parents[1]
+
+
+def slow(*values):
+    """One case of a parametrised test that the default run leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def copper(repeats=4):
@@ -92,6 +99,17 @@ def output_of(process):
         process.kill()
     assert process.returncode == 0, errors
     return output
+
+
+def numbers_in(text, pattern):
+    return [float(match) for match in re.findall(pattern, text)]
+
+
+def column_of_report(text, name):
+    """One count for each rank, from the calculator's report that `text` holds."""
+    header, rows = re.search(r"(?m)^(rank +owned.*)\n((?: +\d.*\n?)+)", text).groups()
+    column = header.split().index(name)
+    return [int(row.split()[column].replace(",", "")) for row in rows.splitlines()]
 
 
 def torchrun(ranks, *arguments, cwd=CHECKOUT):

@@ -1,15 +1,19 @@
-"""Small models on the model contract: one with a dense twin, and some that misbehave on request."""
+"""Small models on the model contract: one with a dense twin, and some that misbehave on request.
+
+Every rank that runs one imports this file, so it imports little that a rank has not loaded anyway.
+"""
 
 import os
 import signal
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tests.helpers import brute_force_edges
+from tests.graph.all_gather_halo import AllGatherHalo
 
 CUTOFF = 3.5
 
@@ -25,6 +29,8 @@ def toy_energies(numbers, receivers, senders, vectors, owned, exchange):
 
 def dense_toy_results(atoms):
     """What a calculator must give for Toy: brute-force edges, one process, and a loop over edges."""
+    from tests.helpers import brute_force_edges
+
     rows, vectors = brute_force_edges(atoms, CUTOFF)
     leaf = torch.tensor(vectors, requires_grad=True)
     indices = torch.tensor(rows[:, 0]), torch.tensor(rows[:, 1])
@@ -107,6 +113,32 @@ class Toy(torch.nn.Module):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         Path(marker).touch()
         time.sleep(1000)
+
+
+class Exchanges(Toy):
+    """Toy plus a term from a sum over ranks, on the halo or on all-gather."""
+
+    info_keys = ("all_gather",)
+
+    def forward(self, graph):
+        oracle = AllGatherHalo(graph.ids, graph.owned, graph.total_atoms, graph.halo.link)
+        labels = graph.ids[: graph.owned, None, None] * torch.tensor([[1, 2], [3, 4]]).to(graph.ids.device)
+        assert torch.equal(graph.exchange(labels), oracle.extend(labels))
+        graph.exchange(graph.vectors.sum().expand(graph.owned))  # an unused exchange must not hang the reverse pass
+        if graph.info["all_gather"]:
+            graph.exchange = partial(graph.chain.apply, oracle.extend, oracle.fold)
+        energies = super().forward(graph)
+        return energies * torch.cos(graph.sum(energies.sum()) / graph.total_atoms)
+
+
+class Nothing(torch.nn.Module):
+    """No energy at all, so that only dispersion is left."""
+
+    cutoff = 3.0
+    elements = range(1, 119)
+
+    def forward(self, graph):
+        return graph.vectors.new_zeros(graph.owned)
 
 
 class NeverLoads(Toy):

@@ -1,29 +1,37 @@
 """Any number of ranks and threads gives the results of one."""
 
-from functools import partial
-
 import numpy as np
 import pytest
-import torch
 from ase import Atoms
 from ase.build import bulk, fcc111, molecule
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.structures import water
 from gpcalc import GPCalculator
-from tests.graph.all_gather_halo import AllGatherHalo
-from tests.helpers import assert_same, brute_force_edges, copper, results, sheared
-from tests.toy_models import Toy, dense_toy_results
+from tests.helpers import assert_same, brute_force_edges, copper, results, sheared, slow
+from tests.toy_models import Exchanges, Toy, dense_toy_results
 
-QUICK = [(2, "spatial", "float32"), (3, "spatial", "float64"), (3, "index", "float32"), (4, "spatial", "float64")]
-MORE = [(2, "index", "float64"), (4, "index", "float32"), (8, "spatial", "float32"), (8, "index", "float64")]
-SPLITS = [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE)]
+SPLITS = [
+    (2, "spatial", "float32"),
+    (3, "spatial", "float64"),
+    slow(4, "spatial", "float64"),
+    slow(2, "index", "float64"),
+    slow(3, "index", "float32"),
+    slow(4, "index", "float32"),
+    slow(8, "spatial", "float32"),
+    slow(8, "index", "float64"),
+]
+
+
+def one_rank(pooled, dtype):
+    """The pool of one rank that other tests keep running: in float32, theirs has no skin."""
+    return pooled(workers=1, skin=0) if dtype == "float32" else pooled(workers=1, dtype=dtype)
 
 
 @pytest.mark.parametrize(("workers", "partition", "dtype"), SPLITS)
 def test_ranks_against_one(pooled, workers, partition, dtype):
-    arguments = {"partition": partition} if partition == "index" else {}
-    one, many = pooled(workers=1, dtype=dtype), pooled(workers=workers, dtype=dtype, **arguments)
+    one = one_rank(pooled, dtype)
+    many = pooled(workers=workers, dtype=dtype, partition=partition)
     for atoms in (water(5), sheared(copper())):
         actual, expected = results(atoms, many), results(atoms, one)
         if dtype == "float64":
@@ -34,6 +42,7 @@ def test_ranks_against_one(pooled, workers, partition, dtype):
             assert_allclose(actual["energies"], expected["energies"], rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_threads_against_one_and_themselves(pooled):
     atoms = water(20, 6, 6)  # ranks have interior atoms, and too many to keep every layer's input
     threaded = pooled(workers=2, threads=3, dtype="float64")
@@ -59,7 +68,7 @@ def test_the_same_calls_give_the_same_bits_over_either_transport(monkeypatch):
     assert_array_equal(run(), first)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [slow(1), 2])
 def test_a_repeat_has_the_same_energy_per_atom(pooled, workers):
     calc, cell = pooled(workers=workers, dtype="float32"), bulk("Si", cubic=True)
     cell.rattle(0.05, seed=0)
@@ -67,11 +76,13 @@ def test_a_repeat_has_the_same_energy_per_atom(pooled, workers):
     assert large == pytest.approx(small, abs=1e-6)
 
 
-def test_empty_ranks_join_every_collective(pooled):
-    four, one = pooled(workers=4, dtype="float64"), pooled(workers=1, dtype="float64")
+@pytest.mark.parametrize("workers", [3, slow(4)])
+def test_empty_ranks_join_every_collective(pooled, workers):
+    many = pooled(workers=workers, dtype="float64")
+    one = pooled(workers=1, dtype="float64")
     for atoms in (fcc111("Cu", (3, 3, 3), vacuum=20), molecule("H2"), bulk("Cu"), Atoms("He")):
-        assert_same(results(atoms, four), results(atoms, one))
-    assert sorted(rank.owned for rank in four.report().ranks) == [0, 0, 0, 1]
+        assert_same(results(atoms, many), results(atoms, one))
+    assert sorted(rank.owned for rank in many.report().ranks) == [0] * (workers - 1) + [1]
 
 
 def test_a_crystal_expanded_until_no_edge_is_left(pooled):
@@ -93,23 +104,7 @@ def test_per_atom_values_follow_the_input_order(pooled):
     assert_allclose(shuffled["stresses"].sum(axis=0), shuffled["stress"], rtol=0, atol=1e-14)
 
 
-class Exchanges(Toy):
-    """Toy plus a term from a sum over ranks, on the halo or on all-gather."""
-
-    info_keys = ("all_gather",)
-
-    def forward(self, graph):
-        oracle = AllGatherHalo(graph.ids, graph.owned, graph.total_atoms, graph.halo.link)
-        labels = graph.ids[: graph.owned, None, None] * torch.tensor([[1, 2], [3, 4]]).to(graph.ids.device)
-        assert torch.equal(graph.exchange(labels), oracle.extend(labels))
-        graph.exchange(graph.vectors.sum().expand(graph.owned))  # an unused exchange must not hang the reverse pass
-        if graph.info["all_gather"]:
-            graph.exchange = partial(graph.chain.apply, oracle.extend, oracle.fold)
-        energies = super().forward(graph)
-        return energies * torch.cos(graph.sum(energies.sum()) / graph.total_atoms)
-
-
-@pytest.mark.parametrize("transport", ["", "gloo"])
+@pytest.mark.parametrize("transport", ["", slow("gloo")])
 def test_the_halo_against_all_gather(monkeypatch, transport):
     monkeypatch.setenv("GPCALC_TRANSPORT", transport)
     lopsided = Atoms("CuCu", [(0, 0, 0), (2, 0, 0)]) + Atoms("O3", [(20, 0, 0), (22, 0, 0), (22, 2, 0)])

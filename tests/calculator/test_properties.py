@@ -10,7 +10,7 @@ from ase.build import bulk
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import assert_same, brute_force_edges, results
+from tests.helpers import assert_same, brute_force_edges, results, slow
 from tests.toy_models import CUTOFF, Toy, dense_toy_results
 
 
@@ -80,7 +80,7 @@ def check_graphs(atoms, folder):
 @pytest.mark.filterwarnings("ignore:atoms .* apart")
 @pytest.mark.parametrize(
     ("workers", "arguments"),
-    [(1, {}), (2, {}), (3, {}), pytest.param(5, {}, marks=pytest.mark.slow), (3, {"partition": "index"})],
+    [(1, {}), slow(2, {}), (3, {}), slow(5, {}), slow(3, {"partition": "index"})],
 )
 @settings(max_examples=25)
 @given(seed=st.integers(0, 2**32), edits=st.lists(st.sampled_from(EDITS), min_size=2, max_size=8))
@@ -116,7 +116,7 @@ def assert_right(atoms, calc):
 @pytest.mark.filterwarnings("ignore:atoms .* apart")
 @pytest.mark.parametrize(
     ("workers", "skin"),
-    [(1, 4.5), pytest.param(1, 3, marks=pytest.mark.slow), pytest.param(2, 10, marks=pytest.mark.slow)],
+    [(1, 4.5), slow(1, 3), slow(2, 10)],
 )
 @settings(max_examples=25)
 @given(seed=st.integers(0, 2**32))

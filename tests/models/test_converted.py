@@ -36,7 +36,6 @@ def test_nequix():
     assert_converts(needs(SHARED / "models" / "nequix-mp-1.nqx"))
 
 
-@pytest.mark.slow
 def test_mace(mace_models):
     assert_converts(mace_models / "mpa-0.model")
     assert_converts(mace_models / "heads.model", "r2scan")

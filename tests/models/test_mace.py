@@ -1,4 +1,4 @@
-"""MACE against `mace-torch`, on seeded models that its current release and release 0.3.6 saved."""
+"""MACE against the stored results of `mace-torch`, on seeded models that its releases 0.3.17 and 0.3.6 saved."""
 
 import io
 import os
@@ -14,12 +14,11 @@ from gpcalc import GPCalculator, InputError, ModelError
 from gpcalc.catalogue.source import ModelSource
 from gpcalc.models.load import load_model
 from gpcalc.testing import check_model
-from tests.helpers import assert_same, results
-from tests.oracles import assert_every_head_matches, assert_hessian_matches_forces, assert_matches, run_makers, setting
+from tests.helpers import assert_same, results, slow
+from tests.oracles import assert_every_head_matches, assert_hessian_matches_forces, assert_matches, unpack
+from tests.references.recipes import OLD_MACE_LAYOUTS
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:atoms .* apart")]
-
-OLD_LAYOUTS = ["mp-0-small", "mp-0-medium", "mp-0-large", "mp-0b", "off23", "own"]  # it has no density blocks or heads
+pytestmark = pytest.mark.filterwarnings("ignore:atoms .* apart")
 
 
 @pytest.fixture
@@ -29,47 +28,54 @@ def current(mace_models):
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    packages = setting("OLD_MACE_PATH", "a folder that holds mace-torch 0.3.6")
-    run_makers("mace", folder := tmp_path_factory.mktemp("old-mace"), *OLD_LAYOUTS, PYTHONPATH=packages)
-    return folder
+    return unpack("old-mace", tmp_path_factory.mktemp("old-mace"))
 
 
-@pytest.mark.parametrize("layout", [*OLD_LAYOUTS, "mp-0b2-large", "mpa-0", "heads"])
-def test_layouts(current, layout):
-    heads, ranks = 3 if layout == "heads" else 1, (1, 3) if layout == "mpa-0" else (3,)
-    assert_every_head_matches(current / f"{layout}.model", current, layout, heads, ranks)
+@pytest.mark.parametrize("workers", [1, slow(3)])
+def test_the_layout_of_mpa_0(current, workers):
+    assert_every_head_matches(current / "mpa-0.model", current, "mpa-0", workers=workers)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [*OLD_MACE_LAYOUTS, "mp-0b2-large", "heads"])
+def test_other_layouts(current, layout):
+    assert_every_head_matches(current / f"{layout}.model", current, layout, heads=3 if layout == "heads" else 1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "dtype"), [("2022", "float32"), ("rough", "float32"), ("rough", "float64")])
 def test_a_file_from_2022_and_large_radial_weights(current, layout, dtype):
     with GPCalculator(current / f"{layout}.model", workers=1, dtype=dtype) as calc:
         assert_matches(current / f"{layout}.extxyz", calc, dtype)
 
 
-@pytest.mark.parametrize("layout", OLD_LAYOUTS)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", OLD_MACE_LAYOUTS)
 def test_layouts_from_an_old_release(old, layout):
-    assert_every_head_matches(old / f"{layout}.model", old, layout, ranks=[1])
+    assert_every_head_matches(old / f"{layout}.model", old, layout, workers=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["fused", "plain"])
-def test_float64(current, kernels):
-    with GPCalculator(current / "mpa-0.model", workers=2, dtype="float64", kernels=kernels) as calc:
-        assert_matches(current / "mpa-0.extxyz", calc, "float64")
+def test_float64(current, pooled, kernels):
+    calc = pooled(current / "mpa-0.model", workers=2, dtype="float64", kernels=kernels)
+    assert_matches(current / "mpa-0.extxyz", calc, "float64")
 
 
-def test_the_physics_suite_and_a_hessian(current):
+@pytest.mark.slow
+def test_the_physics_suite_and_a_hessian(current, pooled):
     check_model(current / "mpa-0.model")
-    assert_hessian_matches_forces(current / "mpa-0.model")
+    assert_hessian_matches_forces(pooled(current / "mpa-0.model", workers=2, dtype="float64"))
 
 
-def test_all_89_elements_at_once_and_then_fewer(current):
+@pytest.mark.slow
+def test_all_89_elements_at_once_and_then_fewer(current, pooled):
     """Tables by element pair against the network itself. What a pool has seen before leaves no trace."""
     oxide = read(current / "mpa-0.extxyz", 0)
     alloy = oxide.repeat(2)
     alloy.set_cell(1.4 * alloy.cell, scale_atoms=True)
     alloy.numbers[:89] = [*range(1, 84), *range(89, 95)]
-    with GPCalculator(current / "mpa-0.model", workers=1, kernels="plain", dtype="float64") as plain:
-        expected = results(alloy, plain)
+    expected = results(alloy, pooled(current / "mpa-0.model", workers=2, dtype="float64", kernels="plain"))
     with GPCalculator(current / "mpa-0.model", workers=1, threads=2) as calc:
         before = results(oxide, calc)
         assert_same(results(alloy, calc), expected, tolerance=2e-4)

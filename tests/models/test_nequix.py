@@ -1,4 +1,4 @@
-"""Nequix against its makers' code."""
+"""Nequix against the stored results of its makers' code."""
 
 import pytest
 import torch
@@ -7,40 +7,50 @@ from gpcalc import GPCalculator, InputError, ModelError
 from gpcalc.catalogue.source import ModelSource
 from gpcalc.models.load import load_model
 from gpcalc.testing import check_model
+from tests.helpers import slow
 from tests.oracles import (
+    REFERENCES,
     SHARED,
     assert_every_head_matches,
     assert_hessian_matches_forces,
     assert_matches,
     needs,
-    run_makers,
+    unpack,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:atoms .* apart")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def real_weights(monkeypatch):
-    monkeypatch.setenv("GPCALC_MODELS", str(needs(SHARED / "models")))
+    folder = needs(SHARED / "models")
+    monkeypatch.setenv("GPCALC_MODELS", str(folder))
+    return folder
 
 
-@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 3])
-def test_stored_references(workers):
+@pytest.mark.parametrize("workers", [1, slow(3)])
+def test_a_seeded_network_with_weights_by_element(tmp_path, workers):
+    unpack("nequix", tmp_path)
+    assert_every_head_matches(tmp_path / "by-element.nqx", tmp_path, "by-element", workers=workers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 3])
+def test_nequix_mp_1(real_weights, workers):
     with GPCalculator("nequix-mp-1", workers=workers) as calc:
         assert_matches(needs(SHARED / "reference" / "nequix-mp-1.extxyz"), calc, "float32")
 
 
 @pytest.mark.slow
-def test_against_the_makers_code(tmp_path):
-    run_makers("nequix", tmp_path, SHARED / "models" / "nequix-oam-1.nqx")
-    assert_every_head_matches("nequix-oam-1", tmp_path, "nequix-oam-1")
-    assert_every_head_matches(tmp_path / "by-element.nqx", tmp_path, "by-element")
+def test_nequix_oam_1(real_weights):
+    assert_every_head_matches("nequix-oam-1", REFERENCES / "nequix", "nequix-oam-1")
 
 
 @pytest.mark.slow
-def test_the_physics_suite_and_a_hessian():
+def test_the_physics_suite_and_a_hessian(real_weights):
     check_model("nequix-mp-1")
-    assert_hessian_matches_forces("nequix-mp-1")
+    with GPCalculator("nequix-mp-1", workers=2, dtype="float64") as calc:
+        assert_hessian_matches_forces(calc)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +69,8 @@ def test_the_physics_suite_and_a_hessian():
         (lambda content: content.replace(b"'<f4'", b"'|O' ", 1), "truncated or damaged"),  # it would be unpickled
     ],
 )
-def test_damaged_files(damage, message):
-    content = (SHARED / "models" / "nequix-mp-1.nqx").read_bytes()
+def test_damaged_files(real_weights, damage, message):
+    content = (real_weights / "nequix-mp-1.nqx").read_bytes()
     with pytest.raises(ModelError, match=rf"mine\.nqx: .*{message}"):
         load_model(ModelSource("mine.nqx", damage(content)), torch.float32)
     with pytest.raises(InputError, match="no heads"):

@@ -1,13 +1,11 @@
-"""SevenNet against its makers' code."""
+"""SevenNet against the stored results of its makers' code."""
 
-import numpy as np
 import pytest
-from ase.io import read
 
 from gpcalc import GPCalculator, InputError
 from gpcalc.catalogue.entries import find_entry
 from gpcalc.testing import check_model
-from tests.helpers import output_of, start_python
+from tests.helpers import output_of, slow, start_python
 from tests.oracles import (
     REFERENCES,
     SHARED,
@@ -15,36 +13,25 @@ from tests.oracles import (
     assert_hessian_matches_forces,
     assert_matches,
     needs,
-    run_makers,
+    unpack,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:atoms .* apart")
 
 
-@pytest.mark.parametrize("folder", [REFERENCES, SHARED / "reference"], ids=["own", "shared"])
-@pytest.mark.parametrize(
-    ("dtype", "kernels", "workers"),
-    [("float32", "fused", 2), ("float64", "fused", 1), pytest.param("float64", "plain", 2, marks=pytest.mark.slow)],
-)
-@pytest.mark.parametrize("model", ["sevennet-0", "sevennet-l3i5"])
-def test_references(pooled, model, dtype, kernels, workers, folder):
-    arguments = {"kernels": kernels} if kernels == "plain" else {}
-    assert_matches(needs(folder / f"{model}.extxyz"), pooled(model, workers=workers, dtype=dtype, **arguments), dtype)
-
-
-@pytest.mark.slow
-def test_stored_references_are_what_the_makers_give(tmp_path):
-    run_makers("sevennet", "named", tmp_path)
-    for name in ("sevennet-0.extxyz", "sevennet-l3i5.extxyz"):
-        for stored, fresh in zip(read(REFERENCES / name, ":"), read(tmp_path / name, ":"), strict=True):
-            for quantity, value in fresh.calc.results.items():
-                np.testing.assert_allclose(stored.calc.results[quantity], value, rtol=1e-7, atol=1e-7)
-
-
 @pytest.fixture(scope="module")
 def others(tmp_path_factory):
-    run_makers("sevennet", "others", folder := tmp_path_factory.mktemp("sevennet"))
-    return folder
+    return unpack("sevennet", tmp_path_factory.mktemp("sevennet"))
+
+
+@pytest.mark.parametrize("folder", [REFERENCES, SHARED / "reference"], ids=["own", "shared"])
+@pytest.mark.parametrize(
+    ("dtype", "kernels", "workers"), [("float32", "fused", 2), ("float64", "fused", 1), slow("float64", "plain", 2)]
+)
+@pytest.mark.parametrize("model", ["sevennet-0", slow("sevennet-l3i5")])
+def test_references(pooled, model, dtype, kernels, workers, folder):
+    path = needs(folder / f"{model}.extxyz")
+    assert_matches(path, pooled(model, workers=workers, dtype=dtype, kernels=kernels), dtype)
 
 
 @pytest.mark.slow
@@ -65,7 +52,7 @@ def test_other_layouts_by_path(others, layout, heads):
 def test_a_seeded_layout_in_float64(others):
     with GPCalculator(others / "biased.pth", workers=2, dtype="float64", head="high") as calc:
         assert_matches(others / "biased+high.extxyz", calc, "float64")
-    assert_hessian_matches_forces(others / "biased.pth", head="high")
+        assert_hessian_matches_forces(calc)
 
 
 @pytest.mark.slow
@@ -79,6 +66,7 @@ def test_a_head_is_never_guessed():
         GPCalculator("sevennet-mf-0", workers=1).start()
 
 
+@pytest.mark.slow
 def test_the_makers_packages_are_not_imported():
     code = """
         import sys, torch

@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from ase.neighborlist import neighbor_list
-from frames import elements, small_water, with_shared, write_labelled
+from coarse import coarsen
+from frames import all_structures, elements, small_water, write_labelled
 
 torch.serialization.add_safe_globals([slice])  # e3nn 0.4.4 loads its own constants when imported
 
@@ -61,8 +62,9 @@ def build(layout, frames):
     options = {"max_ell": 3, "correlation": 3, "num_interactions": 2, "atomic_numbers": elements(frames)} | layout
     torch.set_default_dtype(torch.float32 if options.pop("float32", False) else torch.float64)
     radial_factor = options.pop("radial_factor", 1)
-    count, heads = len(options["atomic_numbers"]), len(options.get("heads", ""))
-    rng, shape = np.random.default_rng(0), [heads] if heads else []
+    count = len(options["atomic_numbers"])
+    shape = [len(options["heads"])] if "heads" in options else []
+    rng = np.random.default_rng(0)
     options |= {
         "interaction_cls_first": getattr(modules, f"RealAgnostic{options.pop('first')}InteractionBlock"),
         "interaction_cls": getattr(modules, f"RealAgnostic{options.pop('later')}InteractionBlock"),
@@ -87,9 +89,11 @@ def build(layout, frames):
 
 def rearrange_as_in_2022(model):
     """It can be saved afterwards, but not run."""
-    numbers, cutoff = model.atomic_numbers.tolist(), float(model.r_max)
+    numbers = model.atomic_numbers.tolist()
+    cutoff = float(model.r_max)
     del model.atomic_numbers, model.r_max, model.num_interactions
-    model.atomic_numbers, model.r_max = numbers, cutoff
+    model.atomic_numbers = numbers
+    model.r_max = cutoff
     for product in model.products:
         symmetric = product.symmetric_contractions
         symmetric.contractions = torch.nn.ModuleDict(
@@ -107,7 +111,7 @@ def inputs(model, head, atoms):
     senders, receivers, shifts = neighbor_list("ijS", atoms, float(model.r_max))
     data = {
         "positions": atoms.positions,
-        "cell": atoms.cell.array if atoms.cell.volume else np.eye(3),
+        "cell": atoms.cell.complete().array,
         "edge_index": np.array([senders, receivers]),
         "unit_shifts": shifts.astype(float),
         "shifts": shifts @ atoms.cell.array,
@@ -166,11 +170,14 @@ def calibrate(model, frames, force):
 
 
 def main(folder, names):
-    frames = with_shared()
-    typical = [*(a for a in frames if len(a) <= 32 and a.info["name"] != "close-pair"), small_water()]
+    frames = all_structures()
+    typical = [atoms for atoms in frames if atoms.info["name"] != "close-pair"]
+    typical.append(small_water())
     for name in names or [name for name, layout in LAYOUTS.items() if name != "benchmark" and can_build(layout)]:
         model = build(LAYOUTS[name], frames)
         dtype = model.r_max.dtype
+        if name != "benchmark":
+            coarsen(model)
         calibrate(model.double(), typical, OTHER_FORCES.get(name, LARGEST_FORCE))
         torch.save(model.to(dtype), folder / f"{name}.model")
         heads = LAYOUTS[name].get("heads", [None])

@@ -12,13 +12,15 @@ import jax
 import numpy as np
 from ase.neighborlist import neighbor_list
 from e3nn_jax._src import activation
-from frames import elements, with_shared, write_labelled
+from frames import all_structures, elements, write_labelled
 from nequix.model import Nequix, load_model, save_model
 
 SEEDED = {"hidden_irreps": "17x0e + 9x1o + 3x2e", "lmax": 2, "cutoff": 4.5, "n_layers": 3, "radial_basis_size": 6}
 SEEDED |= {"radial_mlp_size": 12, "radial_mlp_layers": 3, "radial_polynomial_p": 2.0, "mlp_init_scale": 4.0}
 SEEDED |= {"index_weights": True, "layer_norm": False, "shift": 0.3, "scale": 9.0, "avg_n_neighbors": 30.0}
-MOST_ATOMS, MOST_EDGES = 40, 1536  # inputs are padded, since JAX compiles for each shape
+# Inputs are padded to these sizes, since JAX compiles for each shape.
+MOST_ATOMS = 40
+MOST_EDGES = 1536
 
 
 @equinox.filter_jit
@@ -32,14 +34,17 @@ def energies_and_slopes(model, vectors, species, senders, receivers, real):
 
 def label(model, numbers, atoms):
     receivers, senders, vectors = neighbor_list("ijD", atoms, model.cutoff)
-    extra, spare = MOST_EDGES - len(vectors), MOST_ATOMS - 1
+    extra = MOST_EDGES - len(vectors)
+    spare = MOST_ATOMS - 1
     ends = (np.pad(indices, (0, extra), constant_values=spare) for indices in (senders, receivers))
     species = np.pad(np.searchsorted(numbers, atoms.numbers), (0, MOST_ATOMS - len(atoms)))
     padded = np.pad(vectors, [(0, extra), (0, 0)], constant_values=1.0)
     slopes, energies = map(
         np.asarray, energies_and_slopes(model, padded, species, *ends, np.arange(MOST_ATOMS) < len(atoms))
     )
-    slopes, energies, forces = slopes[: len(vectors)], energies[: len(atoms)], np.zeros((len(atoms), 3))
+    slopes = slopes[: len(vectors)]
+    energies = energies[: len(atoms)]
+    forces = np.zeros((len(atoms), 3))
     np.add.at(forces, receivers, slopes)
     np.add.at(forces, senders, -slopes)
     stress = (vectors.T @ slopes).ravel()[[0, 4, 8, 5, 2, 1]] / (atoms.cell.volume or 1)
@@ -47,7 +52,7 @@ def label(model, numbers, atoms):
 
 
 def main(folder, paths):
-    frames = with_shared()
+    frames = all_structures()
     numbers = elements(frames)
     seeded = Nequix(jax.random.key(0), len(numbers), atom_energies=np.linspace(-9, -1, len(numbers)), **SEEDED)
     save_model(folder / "by-element.nqx", seeded, SEEDED | {"atomic_numbers": numbers})

@@ -1,7 +1,7 @@
 """Results from the makers' SevenNet code, in float64. Run it with the python of an environment with sevenn.
 
-python make_sevennet.py named FOLDER     # the stored references: sevennet-0.extxyz, sevennet-l3i5.extxyz
-python make_sevennet.py others FOLDER    # the other real models, and seeded networks of other layouts
+python make_sevennet.py named FOLDER     # sevennet-0.extxyz, sevennet-l3i5.extxyz
+python make_sevennet.py others FOLDER    # the other trained models, and seeded networks of other layouts
 
 Results are in NAME.extxyz, or NAME+HEAD.extxyz.
 """
@@ -15,7 +15,8 @@ import sevenn
 import torch
 from ase.data import chemical_symbols
 from ase.neighborlist import neighbor_list
-from frames import elements, structures, with_shared, write_labelled
+from coarse import coarsen
+from frames import all_structures, elements, structures, write_labelled
 from sevenn._const import DEFAULT_E3_EQUIVARIANT_MODEL_CONFIG
 from sevenn.atom_graph_data import AtomGraphData
 from sevenn.model_build import build_E3_equivariant_model
@@ -66,8 +67,10 @@ LAYOUTS = {  # scales bring the forces near 1 eV/Å
 def label(model, modality, atoms):
     first, second, vectors = neighbor_list("ijD", atoms, model.cutoff)
     graph = AtomGraphData(x=torch.tensor(atoms.numbers), edge_index=torch.tensor(np.array([first, second])))
-    graph["atomic_numbers"], graph["edge_vec"] = torch.tensor(atoms.numbers), torch.tensor(vectors)
-    graph["num_atoms"], graph["cell_volume"] = torch.tensor(len(atoms)), torch.tensor(atoms.cell.volume or 1.0)
+    graph["atomic_numbers"] = torch.tensor(atoms.numbers)
+    graph["edge_vec"] = torch.tensor(vectors)
+    graph["num_atoms"] = torch.tensor(len(atoms))
+    graph["cell_volume"] = torch.tensor(atoms.cell.volume or 1.0)
     if modality:
         graph["data_modality"] = modality
     output = model(graph)
@@ -87,7 +90,8 @@ def label_all(model, folder, name, frames):
     model.set_is_batch_data(False)
 
     def widen_one_hot(_, __, graph):
-        graph["x"], graph["node_attr"] = graph["x"].double(), graph["node_attr"].double()
+        graph["x"] = graph["x"].double()
+        graph["node_attr"] = graph["node_attr"].double()
 
     model.onehot_idx_to_onehot.register_forward_hook(widen_one_hot)
     torch.set_default_dtype(torch.float64)
@@ -111,17 +115,27 @@ def seeded(layout, frames):
     return config, model
 
 
-def main(what, folder):
-    torch.set_flush_denormal(True)
-    frames = list(structures()) if what == "named" else with_shared()
-    for name in ("0", "l3i5") if what == "named" else ("0_22may2024", "mf-0"):
-        label_all(load_checkpoint(f"sevennet-{name}").build_model(), folder, f"sevennet-{name}", frames)
-    for name, layout in {} if what == "named" else LAYOUTS.items():
+def label_trained(names, folder, frames):
+    for name in names:
+        label_all(load_checkpoint(name).build_model(), folder, name, frames)
+
+
+def make_named(folder):
+    label_trained(["sevennet-0", "sevennet-l3i5"], folder, list(structures()))
+
+
+def make_others(folder):
+    frames = all_structures()
+    label_trained(["sevennet-0_22may2024", "sevennet-mf-0"], folder, frames)
+    for name, layout in LAYOUTS.items():
         config, model = seeded(layout, frames)
+        coarsen(model)
         torch.save({"config": config, "model_state_dict": model.state_dict()}, folder / f"{name}.pth")
         label_all(model, folder, name, frames)
 
 
 if __name__ == "__main__":
+    torch.set_flush_denormal(True)
+    make = {"named": make_named, "others": make_others}[sys.argv[1]]
     with torch.jit.optimized_execution(False):  # optimising takes longer than these few calls
-        main(sys.argv[1], Path(sys.argv[2]))
+        make(Path(sys.argv[2]))

@@ -29,7 +29,7 @@ def nequix(folder):
     import make_nequix
 
     make_nequix.SEEDED |= {"hidden_irreps": "4x0e + 2x1o", "lmax": 1, "n_layers": 2, "radial_mlp_layers": 1}
-    make_nequix.with_shared = lambda: FRAMES
+    make_nequix.all_structures = lambda: FRAMES
     make_nequix.main(folder, [])
     for ending in (".nqx", ".extxyz"):
         (folder / f"by-element{ending}").rename(folder / f"nequix{ending}")

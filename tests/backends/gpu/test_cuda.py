@@ -9,10 +9,9 @@ from numpy.testing import assert_allclose
 from benchmarks.structures import water
 from examples.transformer import Transformer
 from gpcalc import GPCalculator
-from tests.calculator.test_parallel import Exchanges
 from tests.helpers import assert_same, copper, results, sheared
 from tests.oracles import REFERENCES, SHARED, assert_hessian_matches_forces, assert_matches, needs
-from tests.toy_models import Toy
+from tests.toy_models import Exchanges, Toy
 
 pytestmark = [
     pytest.mark.gpu,
@@ -53,8 +52,8 @@ def test_against_the_cpu(kind):
     assert_same(*found)
 
 
-def test_a_hessian():
-    assert_hessian_matches_forces("sevennet-0", device="cuda:0")
+def test_a_hessian(pooled):
+    assert_hessian_matches_forces(pooled(workers=2, device="cuda:0", dtype="float64"))
 
 
 @TWO_RANKS

@@ -1,4 +1,4 @@
-"""UMA and eSEN against FAIRChemCalculator, on seeded checkpoints."""
+"""UMA and eSEN against the stored results of FAIRChemCalculator, on seeded checkpoints."""
 
 import copy
 import importlib.metadata
@@ -11,19 +11,17 @@ import pytest
 import torch
 from ase import Atoms
 from ase.build import molecule
+from ase.io import read
 from numpy.testing import assert_allclose
 
-from benchmarks.structures import water
 from gpcalc import GPCalculator, GPCalcWarning, InputError, ModelError
 from gpcalc.catalogue.source import ModelSource, resolve_model
 from gpcalc.models.load import convert_model, load_model
 from tests.backends.gpu import pretend
-from tests.helpers import results, sheared
-from tests.models.uma.seeded import checkpoint, makers_calculator
-from tests.references.frames import structures
+from tests.helpers import results
+from tests.oracles import unpack
 
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("fairchem"), reason="fairchem-core is not installed"),
     pytest.mark.filterwarnings("ignore:atoms .* apart", "ignore::DeprecationWarning", "ignore::FutureWarning"),
 ]
@@ -35,56 +33,46 @@ BARS = {
 CASES = [("uma-1.2", "omol"), ("uma-1.2", "omat"), ("uma-1.1", "omol"), ("uma-1.1", "omat"), ("esen", "omat")]
 
 
-def frames():
-    """Compositions, charges and spins change. The pair leaves ranks empty; the water has several chunks of edges."""
-    dense = sheared(water(3, 3, 2))
-    for atoms, charge, spin in zip(
-        [*structures(), dense, dense.copy(), molecule("CO")], [0, 1, 0, -2] * 2, [1, 2, 3] * 3, strict=False
-    ):
-        atoms.info = {"charge": charge, "spin": spin}
-        yield atoms
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("uma")
-    for layout in dict(CASES):
-        torch.save(checkpoint(layout), folder / f"{layout}.pt")
-    return folder
+    return unpack("uma", tmp_path_factory.mktemp("uma"))
 
 
-@pytest.fixture(scope="module")
-def expected(folder):
-    """By case, each frame's results. fairchem runs in float64, with its experts unmerged."""
-    found = {}
-    for layout, task in CASES:
-        calc = makers_calculator(folder / f"{layout}.pt", task)
-        names = [["energy", "forces", *["stress"] * bool(atoms.cell.volume)] for atoms in frames()]
-        found[layout, task] = [
-            {n: calc.get_property(n, atoms) for n in own} for atoms, own in zip(frames(), names, strict=True)
-        ]
-        assert max(abs(frame["forces"]).max() for frame in found[layout, task]) > 0.3
-    return found
+@pytest.fixture
+def contents(folder):
+    """What a checkpoint holds, for a test to change. The file is this project's own, so it may be unpickled."""
+    return torch.load(folder / "uma-1.1.pt", weights_only=False)
 
 
-def assert_matches(calc, expected, dtype, **info):
-    for atoms, exact in zip(frames(), expected, strict=True):
+def assert_matches(calc, path, dtype, **info):
+    frames = read(path, ":")
+    assert max(abs(atoms.get_forces()).max() for atoms in frames) > 0.3
+    for atoms in frames:
+        exact = atoms.calc.results
+        assert exact.keys() >= {"energy", "forces"} and ("stress" in exact) == bool(atoms.cell.volume)
         atoms.info |= info
         found = results(atoms, calc)
         for name, value in exact.items():
-            assert_allclose(
-                found[name], value, rtol=0, atol=BARS[dtype][name] * (len(atoms) if name == "energy" else 1)
-            )
+            bar = BARS[dtype][name] * (len(atoms) if name == "energy" else 1)
+            assert_allclose(found[name], value, rtol=0, atol=bar)
+
+
+def test_a_checkpoint_by_its_path(folder):
+    with GPCalculator(folder / "uma-1.2.pt", head="omat", workers=1) as calc:
+        assert_matches(calc, folder / "uma-1.2+omat.traj", "float32")
 
 
 class AllCases(torch.nn.Module):
     """Every case in both dtypes on one pool, since each rank takes ten seconds to import fairchem."""
 
-    cutoff, elements, info_keys = 5.0, range(1, 100), ("charge", "spin", "case")
+    cutoff = 5.0
+    elements = range(1, 100)
+    info_keys = ("charge", "spin", "case")
 
     def __init__(self, folder):
         super().__init__()
-        self.folder, self.loaded = folder, {}
+        self.folder = folder
+        self.loaded = {}
 
     def prepare(self, composition, info):
         layout, task, dtype = case = info.pop("case")
@@ -99,38 +87,37 @@ class AllCases(torch.nn.Module):
         return self.loaded[graph.info["case"]](narrowed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2, 4, 8])
-def test_every_case_on_any_ranks(folder, expected, workers):
+def test_every_case_on_any_ranks(folder, workers):
+    """On many ranks, each case runs in one dtype: the other one on 8 ranks than on 4."""
     with GPCalculator(AllCases(folder), workers=workers, threads=1, dtype="float64") as calc:
-        for index, case in enumerate(CASES):
-            for dtype in BARS if workers <= 2 else [list(BARS)[(index + workers // 8) % 2]]:
-                assert_matches(calc, expected[case], dtype, case=(*case, dtype))
+        for index, (layout, task) in enumerate(CASES):
+            dtypes = list(BARS)
+            if workers > 2:
+                dtypes = [dtypes[(index + workers // 8) % 2]]
+            for dtype in dtypes:
+                assert_matches(calc, folder / f"{layout}+{task}.traj", dtype, case=(layout, task, dtype))
         assert workers < 4 or 0 in [rank.owned for rank in calc.report().ranks]
 
         if workers == 2:
-            atoms = molecule("H2O", cell=[3.1] * 3, pbc=True)
-            atoms.info = {"charge": 1, "spin": 2}
-            atoms.rattle(0.1, seed=0)
-            oracle = makers_calculator(
-                folder / "uma-1.2.pt", "omol", predict_untrained_hessian={"omol"}, activation_checkpointing=False
-            )
-            # fairchem puts its Hessian through the energy's normaliser, whose mean then breaks the sum rule.
-            mean = checkpoint("uma-1.2").tasks_config[0]["normalizer"]["mean"]
-            exact = oracle.get_property("hessian", atoms) - mean
+            atoms = read(folder / "hessian.traj")
+            exact = atoms.info.pop("hessian")
             assert abs(exact.reshape(9, 3, 3).sum(axis=1)).max() < 1e-9
-            atoms.info["case"] = "uma-1.2", "omol", "float64"
             assert abs(exact).max() > 1
-            assert_allclose(calc.get_hessian(atoms), exact.reshape(9, 9), rtol=0, atol=1e-8)
+            atoms.info["case"] = ("uma-1.2", "omol", "float64")
+            assert_allclose(calc.get_hessian(atoms), exact, rtol=0, atol=1e-8)
 
 
-def test_by_path_as_a_user_would_on_a_pretended_gpu(folder, expected, monkeypatch, tmp_path):
+@pytest.mark.slow
+def test_by_path_as_a_user_would_on_a_pretended_gpu(folder, monkeypatch, tmp_path):
     (tmp_path / "uma.safetensors").write_bytes(convert_model(resolve_model(folder / "uma-1.2.pt")))
     pretend.use_in_ranks(monkeypatch, tmp_path)
     with GPCalculator(tmp_path / "uma.safetensors", head="omol", workers=1) as calc:
         for info, message in (({"charge": 0.5}, "'charge'. must be a whole number"), ({"spin": -1}, "from 0 to 100")):
             with pytest.raises(InputError, match=message):
                 calc.get_forces(Atoms("H2", [(0, 0, 0), (1, 0, 0)], info=info))
-        assert_matches(calc, expected["uma-1.2", "omol"], "float32")
+        assert_matches(calc, folder / "uma-1.2+omol.traj", "float32")
         with pytest.warns(GPCalcWarning, match="no charge or spin"):
             by_default = calc.get_potential_energy(molecule("CO"))
         assert by_default == calc.get_potential_energy(molecule("CO", info={"charge": 0, "spin": 1}))
@@ -143,12 +130,14 @@ def load(contents, head="omat", **options):
     return load_model(ModelSource("mine.pt", file.getvalue()), torch.float32, head, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "place", ["pickle", "_target_", "backbone", "head_cls", "argument", "loss", "finetune", "interpolation"]
 )
-def test_a_file_runs_no_code_unless_it_is_trusted(tmp_path, place):
-    contents, made = copy.deepcopy(checkpoint("uma-1.1")), str(tmp_path / "made")
-    config, call = contents.model_config, {"_target_": "os.mkdir", "path": made}
+def test_a_file_runs_no_code_unless_it_is_trusted(contents, tmp_path, place):
+    made = str(tmp_path / "made")
+    config = contents.model_config
+    call = {"_target_": "os.mkdir", "path": made}
 
     class MakesFolder:
         def __reduce__(self):
@@ -172,8 +161,8 @@ def test_a_file_runs_no_code_unless_it_is_trusted(tmp_path, place):
         assert load(contents, trust=True).cutoff == 5 and os.path.exists(made)
 
 
-def test_other_refusals(monkeypatch):
-    contents = copy.deepcopy(checkpoint("uma-1.1"))
+@pytest.mark.slow
+def test_other_refusals(contents, monkeypatch):
     with pytest.raises(InputError, match="its heads are 'omat', 'omol': choose one"):
         load(contents, head=None)
     contents.tasks_config[1]["normalizer"]["rmsd"] = 2.0

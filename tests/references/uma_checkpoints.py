@@ -44,7 +44,8 @@ def _tasks(name, prefix, seed):
         yield task
 
 
-def checkpoint(layout):
+def checkpoint(layout, finish=lambda model: None):
+    """What fairchem would save. `finish` may change the model before each of its two sets of weights is taken."""
     import hydra
     from fairchem.core.units.mlip_unit.api.inference import MLIPInferenceCheckpoint
     from omegaconf import OmegaConf
@@ -54,6 +55,7 @@ def checkpoint(layout):
     config |= {"heads": {"efs": head}, "pass_through_head_outputs": True, "model_id": identity}
     torch.manual_seed(0)
     model = hydra.utils.instantiate(config)
+    finish(model)
     unaveraged = {name: values.clone() for name, values in model.state_dict().items()}
     with torch.no_grad():  # so that forces are near 1 eV/Å, and experts and elements differ
         for name, values in model.named_parameters():
@@ -61,6 +63,7 @@ def checkpoint(layout):
             scale = 1 if layout == "benchmark" else scale
             values.mul_(scale).add_(torch.randn_like(values) * (0.3 if "embedding.weight" in name else 0.01))
     tasks = [*_tasks("omat", "", 0)] if layout == "esen" else [*_tasks("omat", "omat_", 0), *_tasks("omol", "omol_", 1)]
+    finish(model)
     averaged = torch.optim.swa_utils.AveragedModel(model).state_dict()
     return MLIPInferenceCheckpoint(
         config, unaveraged, averaged, OmegaConf.create(tasks) if layout == "uma-1.2" else tasks
