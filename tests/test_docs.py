@@ -1,40 +1,132 @@
-"""The examples, the notebooks and the docs' self-contained code run, and the docs keep up with the code."""
+"""The examples, the notebooks and the manual's code give the right numbers, and the manual keeps up with the code.
+
+Each number is compared with something that gpcalc's calculator had no part in: a stored value from the makers'
+calculator, a formula in NumPy, ASE's neighbour list, or an experiment.
+"""
 
 import inspect
+import json
 import re
 import subprocess
 import sys
 
 import nbformat
+import numpy as np
 import pytest
+import torch
+from ase import Atoms, units
+from ase.build import bulk
+from ase.io import read
+from ase.lattice.hexagonal import Graphite
+from ase.neighborlist import neighbor_list
 from nbclient import NotebookClient
 
+from examples.transformer import Transformer
 from gpcalc import GPCalculator
 from gpcalc.catalogue.entries import ENTRIES
 from gpcalc.cli.main import _parser
+from gpcalc.parallel import Groups, build_graph, predict
 from gpcalc.runs.integrators import INTEGRATORS
-from tests.helpers import CHECKOUT, output_of, start_python
-from tests.oracles import SHARED, needs
+from tests.helpers import CHECKOUT, column_of_report, numbers_in, output_of, start_python
+from tests.oracles import SHARED, makers_value, needs
 
-# water.py runs in test_install.py, train_transformer.py with the toolkit, and on_ray.py in a network namespace.
-EXAMPLES = {
-    "npt": r"(1[89]|20)\.\d\d Å³ per atom",
-    "relax": r"a = 2\.4\d+ Å, c = [67]\.",
-    "neb": r"barrier: 0\.[5-9]",
-    "deposition": r"Ag3Cu27: -\d+",
-    "large": r"steps 3,",
-    "own_model": r"largest force 0\.\d+",
-    "attached": r"steps 11,",
+SILICONS_NEIGHBOURS = 4 + 12 + 12  # within SevenNet-0's 5 Å. The next shell is at 5.43 Å.
+EXAMPLES_THAT_RUN_ELSEWHERE = {
+    "new_family": "models/test_families.py",
+    "on_ray": "pool/launchers/test_ray.py",  # in a network namespace
+    "train_transformer": "parallel/test_under_torchrun.py",
+    "transformer": "test_testing.py",
+    "water": "test_install.py",
 }
 
 
+def run_example(name, folder):
+    """What the example prints when a user runs it in `folder`."""
+    script = CHECKOUT / "examples" / f"{name}.py"
+    run = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+def test_every_example_and_notebook_has_a_test():
+    for path in CHECKOUT.glob("examples/*.py"):
+        if path.stem in EXAMPLES_THAT_RUN_ELSEWHERE:
+            assert path.stem in (CHECKOUT / "tests" / EXAMPLES_THAT_RUN_ELSEWHERE[path.stem]).read_text()
+        else:
+            assert f"test_the_example_{path.stem}" in globals()
+    for path in CHECKOUT.glob("notebooks/*.ipynb"):
+        assert f"test_notebook_{path.stem.replace('-', '_')}" in globals()
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_examples(tmp_path, name):
-    run = subprocess.run(
-        [sys.executable, CHECKOUT / "examples" / f"{name}.py"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert run.returncode == 0 and re.search(EXAMPLES[name], run.stdout), run.stdout + run.stderr
+def test_the_example_npt(tmp_path):
+    (volume,) = numbers_in(run_example("npt", tmp_path), r"(\S+) Å³ per atom")
+    assert volume == pytest.approx(makers_value("npt, Å³ per atom"), abs=0.01)
+    frames = read(tmp_path / "silicon-npt" / "trajectory.traj", ":")
+    assert [atoms.info["step"] for atoms in frames] == [0, 20, 40, 60, 80, 100]
+
+
+@pytest.mark.slow
+def test_the_example_relax(tmp_path, pooled):
+    """Graphite has a = 2.464 Å and c = 6.711 Å. At the printed cell, simple-dftd3's stress cancels the model's."""
+    from dftd3.ase import DFTD3
+
+    a, c = numbers_in(run_example("relax", tmp_path), r"[ac] = (\S+) Å")
+    assert a == pytest.approx(2.464, abs=0.01) and c == pytest.approx(6.711, abs=0.2)
+    atoms = Graphite("C", latticeconstant={"a": a, "c": c})
+    dispersion = DFTD3(method="pbe", damping="d3bj").get_stress(atoms) / units.GPa
+    total = pooled(workers=1, dtype="float64").get_stress(atoms) / units.GPa + dispersion
+    assert dispersion[2] > 1
+    assert abs(total[:2]).max() < 0.4  # rounding a to 0.001 Å leaves up to 0.25 GPa
+    assert abs(total[2:]).max() < 0.1
+
+
+@pytest.mark.slow
+def test_the_example_neb(tmp_path):
+    (barrier,) = numbers_in(run_example("neb", tmp_path), r"barrier: (\S+) eV")
+    assert barrier == pytest.approx(makers_value("copper's vacancy barrier, eV"), abs=0.02)
+
+
+@pytest.mark.slow
+def test_the_example_deposition(tmp_path):
+    output = run_example("deposition", tmp_path)
+    assert re.findall(r"(\w+):", output) == ["AgCu27", "Ag2Cu27", "Ag3Cu27"]
+    assert numbers_in(output, r": (\S+) eV") == pytest.approx(makers_value("deposition, eV"), abs=0.01)
+
+
+def assert_reports_silicon(output, atoms, steps):
+    assert f"steps {steps}," in output
+    assert sum(column_of_report(output, "owned")) == atoms
+    assert sum(column_of_report(output, "edges")) == pytest.approx(SILICONS_NEIGHBOURS * atoms, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_example_large(tmp_path):
+    """Moving each coordinate at random costs, on average, half the crystal's stiffness times the move's square."""
+    assert_reports_silicon(run_example("large", tmp_path), atoms=8000, steps=3)
+    atoms = read(tmp_path / "large.traj", 0)
+    cost = atoms.get_potential_energy() / len(atoms) - makers_value("silicon, eV per atom")
+    assert cost == pytest.approx(3 / 2 * makers_value("silicon's stiffness, eV/Å²") * 0.05**2, rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_example_attached(tmp_path):
+    assert_reports_silicon(run_example("attached", tmp_path), atoms=512, steps=11)
+
+
+@pytest.mark.slow
+def test_the_example_own_model(tmp_path):
+    """The same weights in this process, with no pool and no fused kernel."""
+    energy, largest_force = numbers_in(run_example("own_model", tmp_path), r"(\S+) eV")
+    torch.manual_seed(0)
+    model = Transformer().double()
+    atoms = bulk("Cu", cubic=True).repeat(4)
+    atoms.rattle(0.05, seed=0)
+    options = {"cell": atoms.cell, "pbc": True, "dtype": torch.float64, "kernels": "plain"}
+    with torch.no_grad():
+        expected = predict(model, build_graph(Groups(), atoms.numbers, atoms.positions, model.cutoff, **options))
+    assert energy == pytest.approx(expected.energy.item(), abs=3e-4)
+    assert largest_force == pytest.approx(expected.forces.abs().max().item(), abs=1e-4) and largest_force > 0.01
 
 
 def test_the_slurm_scripts_are_shell_and_give_the_command_options_that_it_has():
@@ -44,25 +136,117 @@ def test_the_slurm_scripts_are_shell_and_give_the_command_options_that_it_has():
     assert _parser().parse_args(line.replace("\\", "").split()).launcher == "attach"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("path", sorted((CHECKOUT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_notebooks(path, tmp_path, monkeypatch):
-    def pictures(notebook):
-        return sum("image/png" in out.get("data", ()) for cell in notebook.cells for out in cell.get("outputs", ()))
+def count_pictures(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return sum("image/png" in output.get("data", ()) for output in outputs)
 
+
+@pytest.fixture
+def run_notebook(tmp_path, monkeypatch):
+    """`run_notebook(name, expression)` gives what the notebook prints, and the expression's value at its end."""
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    notebook = nbformat.read(path, as_version=4)
-    if "nequix" in nbformat.writes(notebook):
-        monkeypatch.setenv("GPCALC_MODELS", str(needs(SHARED / "models")))
-    committed = pictures(notebook)
-    assert pictures(NotebookClient(notebook, timeout=500).execute(cwd=str(tmp_path))) == committed > 0
+
+    def run(name, expression="None"):
+        notebook = nbformat.read(CHECKOUT / "notebooks" / f"{name}.ipynb", as_version=4)
+        committed = count_pictures(notebook)
+        notebook.cells.append(nbformat.v4.new_code_cell(f"import json\nprint(json.dumps({expression}))"))
+        NotebookClient(notebook, timeout=500).execute(cwd=str(tmp_path))
+        assert count_pictures(notebook) == committed > 0
+        *cells, last = notebook.cells
+        printed = ""
+        for cell in cells:
+            for output in cell.get("outputs", ()):
+                printed += output.get("text") or output.get("data", {}).get("text/plain", "") + "\n"
+        return printed, json.loads("".join(output["text"] for output in last.outputs))
+
+    return run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/own-models.md", "docs/toolkit.md"])
-def test_the_first_code_on_a_page(page):
+def test_notebook_1_first_dynamics(run_notebook, tmp_path):
+    """The thermostat holds 330 K, and neighbouring oxygen atoms are 2.8 Å apart, as in liquid water."""
+    _, radial_distribution = run_notebook("1-first-dynamics", "(counts / ideal).tolist()")
+    frames = read(tmp_path / "water-run" / "trajectory.traj", "25:")
+    assert frames[-1].info["step"] == 500
+    assert np.mean([atoms.get_temperature() for atoms in frames]) == pytest.approx(330, abs=20)
+    distances = np.linspace(2, frames[0].cell.lengths().min() / 2, 2 * len(radial_distribution) + 1)[1::2]
+    assert distances[np.argmax(radial_distribution)] == pytest.approx(2.8, abs=0.15)
+    assert np.mean(radial_distribution[-10:]) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.slow
+def test_notebook_2_how_atoms_are_split(run_notebook):
+    """The ranks' edges add up to ASE's. Ghosts line the cuts, so traffic per atom falls with the slab's width."""
+    expression = "[water(16, 16, 2).positions.tolist(), atoms.cell.tolist(), sizes, traffic]"
+    printed, (positions, cell, sizes, traffic) = run_notebook("2-how-atoms-are-split", expression)
+    edges = neighbor_list("i", Atoms(positions=positions, cell=cell, pbc=True), 5.0)
+    assert column_of_report(printed, "owned") == [len(positions) / 4] * 4
+    assert sum(column_of_report(printed, "edges")) == len(edges)
+    exponent = np.polyfit(np.log(sizes), np.log(traffic), 1)[0]
+    assert exponent == pytest.approx(-1 / 2, abs=0.1)
+
+
+@pytest.mark.slow
+def test_notebook_3_crystal_properties(run_notebook, monkeypatch):
+    """SevenNet-0 against its makers' calculator. Nequix against PBE, on which it was trained: 5.47 Å and 503/cm."""
+    monkeypatch.setenv("GPCALC_MODELS", str(needs(SHARED / "models")))
+    printed, _ = run_notebook("3-crystal-properties")
+    sevennets, nequixs = numbers_in(printed, r"a = (\S+) Å")
+    assert sevennets == pytest.approx(makers_value("silicon's lattice constant, Å"), abs=0.002)
+    assert nequixs == pytest.approx(5.47, rel=0.01)
+    sevennets, nequixs = (numbers_in(line, r"(\d+)\.") for line in re.findall(r"\[(.*)\] cm⁻¹", printed))
+    optical = makers_value("silicon's optical mode, 1/cm")
+    assert sevennets == pytest.approx([0, 0, 0, optical, optical, optical], abs=2)
+    assert nequixs == pytest.approx([0, 0, 0, 503, 503, 503], rel=0.1, abs=2)
+
+
+def tight_binding_energies(atoms):
+    """The fourth notebook's model of copper, in eV for each atom."""
+    receivers, senders, distances = neighbor_list("ijd", atoms, 4.5)
+    stretch = distances / 2.556 - 1
+    fading = (1 - (distances / 4.5) ** 8) ** 3
+    hopping = 1.498 * np.exp(-4.556 * stretch) * fading
+    crowding = np.bincount(receivers, hopping)
+    screening = ((crowding[senders] + crowding[receivers]) / 2 + 0.01) ** -0.5
+    return np.bincount(receivers, 0.0855 * np.exp(-10.96 * stretch) * fading - hopping * screening)
+
+
+@pytest.mark.slow
+def test_notebook_4_your_own_model(run_notebook):
+    printed, (positions, energies) = run_notebook("4-your-own-model", "[atoms.positions.tolist(), energies.tolist()]")
+    assert energies == pytest.approx(tight_binding_energies(Atoms(positions=positions)), abs=1e-4)
+    assert re.search(r"Forgetful fails 1 of .*\n- rank count: .* Did it forget an exchange\?", printed)
+
+
+def run_the_first_code_on(page):
+    """The numbers that the page's first block of Python prints."""
     code, *_ = re.findall(r"(?s)```python\n(.*?)```", (CHECKOUT / page).read_text())
-    assert re.search(r"\d\.\d", output_of(start_python(code)))
+    return numbers_in(output_of(start_python(code)), r"[-+]?\d[\d.]*(?:e[-+]?\d+)?")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md"])
+def test_the_first_code_gives_the_energy_of_silicon(page):
+    (energy,) = run_the_first_code_on(page)
+    assert energy / (8 * 6**3) == pytest.approx(makers_value("silicon, eV per atom"), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_code_on_own_models_gives_the_stress_of_its_formula():
+    def energy(strain):
+        distances = neighbor_list("d", bulk("Cu", a=3.61 * (1 + strain)), 4.0)
+        density = np.sum((1 - distances / 4.0) ** 3)
+        return density * (density - 1)
+
+    stress = (energy(1e-5) - energy(-1e-5)) / 2e-5 / (3 * bulk("Cu").get_volume())
+    assert run_the_first_code_on("docs/own-models.md") == pytest.approx([stress] * 3 + [0] * 3, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_code_on_the_toolkit_gives_the_loss_of_its_formula():
+    """Two atoms, and so two edges of energy (4 - r)³ each, at r = 2.5. Each atom's label is a force of 1."""
+    force = 2 * 3 * (4 - 2.5) ** 2
+    assert run_the_first_code_on("docs/toolkit.md") == pytest.approx([2 * (force - 1) ** 2], rel=1e-6)
 
 
 def test_the_manual_names_what_the_code_has_and_its_links_lead_somewhere():
