@@ -1,12 +1,24 @@
-"""TCP connections on which both ends prove that they know a secret before either unpickles anything."""
+"""TCP connections on which both ends prove that they know a secret before either unpickles anything.
+
+The proofs are the challenges of `multiprocessing.connection`. A handshake goes like this:
+
+1. The listener sends a greeting, which names the version of gpcalc's messages.
+2. The listener challenges the caller.
+3. The caller challenges the listener.
+4. The caller introduces itself, in the first pickle of the connection.
+
+Nothing is encrypted, so this keeps out strangers who can connect, but not those who can alter the traffic.
+"""
 
 import contextlib
-import hmac
-import secrets
+import os
 import socket
+import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -14,84 +26,154 @@ from gpcalc.protocol.channel import Channel
 
 Address = tuple[str, int]
 
-_GREETING = b"gpcalc 1"  # the number changes with the messages
-_NONCE, _PROOF = 16, 32  # bytes
-_PATIENCE = 10.0  # seconds, for each part of the handshake
-_POLL = 0.1
+HANDSHAKE_PATIENCE = 10.0  # seconds, for a whole handshake
+_POLL = 0.1  # seconds between calls of `check`, while nobody connects
+_GREETING = b"gpcalc 2"  # the number changes with the messages
+
+# Each side proves itself with its own key, which is one of these followed by the secret. With one key for both, a
+# stranger who is challenged could pose as a listener, and have another caller work out the answer.
+_CALLER = b"caller "
+_LISTENER = b"listener "
+
+_KEEPALIVE_PROBES = 3
+_LONGEST_KEEPALIVE_PAUSE = 30000  # seconds; Linux takes no more than 32,767
 
 
-def _read(connection: socket.socket, size: int) -> bytes:
-    content = b""
-    while len(content) < size:
-        if not (part := connection.recv(size - len(content))):
-            raise ConnectionError("it closed the connection: is GPCALC_SECRET the same in every task?")
-        content += part
-    return content
+class Call(NamedTuple):
+    """A connection that a listener has accepted."""
+
+    connection: socket.socket
+    introduction: Any  # what the caller said about itself
 
 
-def _proof(secret: bytes, side: bytes, nonce: bytes) -> bytes:
-    return hmac.digest(secret, side + nonce, "sha256")
+def connect(
+    address: Address, secret: bytes, introduction: object, patience: float = HANDSHAKE_PATIENCE
+) -> socket.socket:
+    """Call a listener, and return a blocking socket. Nothing is sent unless the listener greets as gpcalc does.
 
-
-def _check_proof(connection: socket.socket, expected: bytes) -> None:
-    if not hmac.compare_digest(_read(connection, _PROOF), expected):
-        raise ConnectionError("it belongs to another job")
-
-
-def connect(address: Address, secret: bytes, introduction: object, patience: float = _PATIENCE) -> socket.socket:
-    """A blocking socket. Nothing is sent unless the listener greets as gpcalc does."""
+    Raises:
+        ConnectionError: If nobody listens there, or the listener is not gpcalc or has another secret.
+        TimeoutError: If connecting, or the handshake after it, takes more than `patience` seconds.
+    """
     with contextlib.ExitStack() as on_failure:
         connection = on_failure.enter_context(socket.create_connection(address, patience))
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if _read(connection, len(_GREETING)) != _GREETING:
-            raise ConnectionError("it is not this release of gpcalc")
-        nonce = secrets.token_bytes(_NONCE)
-        connection.sendall(_proof(secret, b"caller", _read(connection, _NONCE)) + nonce)
-        _check_proof(connection, _proof(secret, b"listener", nonce))
-        Channel(connection).send(introduction)
-        connection.settimeout(None)
+        with _handshake(connection, patience) as peer:
+            if peer.recv_bytes(maxlength=len(_GREETING)) != _GREETING:
+                raise AuthenticationError("wrong greeting")
+            answer_challenge(peer, _CALLER + secret)
+            deliver_challenge(peer, _LISTENER + secret)
+            Channel(connection).send(introduction)
         on_failure.pop_all()
     return connection
 
 
 def accept(
     listener: socket.socket, secret: bytes, count: int, patience: float, check: Callable[[], None] = lambda: None
-) -> list[tuple[socket.socket, Any]]:
-    """Up to `count` connections with their introductions; fewer if none comes for `patience` seconds.
+) -> list[Call]:
+    """Accept callers that know the secret, one after the other, and hang up on all others.
 
-    `check` is called while waiting, and may raise.
+    Args:
+        listener: A listening socket.
+        secret: What both ends must know.
+        count: How many callers are expected.
+        patience: If no caller proves itself for so many seconds, fewer than `count` are returned.
+        check: It is called again and again during the wait, and may raise to end it.
     """
-    accepted, deadline = list[tuple[socket.socket, Any]](), time.monotonic() + patience
+    calls: list[Call] = []
+    deadline = time.monotonic() + patience
     listener.settimeout(_POLL)
     with contextlib.ExitStack() as on_failure:
-        while len(accepted) < count and time.monotonic() < deadline:
+        while len(calls) < count and time.monotonic() < deadline:
             check()
-            with contextlib.suppress(OSError), contextlib.ExitStack() as if_stranger:
-                connection = if_stranger.enter_context(listener.accept()[0])
-                connection.settimeout(_PATIENCE)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                nonce = secrets.token_bytes(_NONCE)
-                connection.sendall(_GREETING + nonce)
-                _check_proof(connection, _proof(secret, b"caller", nonce))
-                connection.sendall(_proof(secret, b"listener", _read(connection, _NONCE)))
-                accepted.append((connection, Channel(connection).receive()))
-                on_failure.push(if_stranger.pop_all())
-                deadline = time.monotonic() + patience
+            try:
+                call = _accept_one(listener, secret, min(patience, HANDSHAKE_PATIENCE))
+            except OSError:  # nobody has called, or a stranger has
+                continue
+            on_failure.enter_context(call.connection)
+            calls.append(call)
+            deadline = time.monotonic() + patience
         on_failure.pop_all()
-    return accepted
+    return calls
+
+
+def _accept_one(listener: socket.socket, secret: bytes, patience: float) -> Call:
+    """The listener's side of the handshake."""
+    connection, _ = listener.accept()
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(connection)
+        with _handshake(connection, patience) as peer:
+            peer.send_bytes(_GREETING)
+            deliver_challenge(peer, _CALLER + secret)
+            answer_challenge(peer, _LISTENER + secret)
+            introduction = Channel(connection).receive()
+        connection.settimeout(HANDSHAKE_PATIENCE)  # nor may a later send wait for ever on a host that is gone
+        on_failure.pop_all()
+    return Call(connection, introduction)
+
+
+@contextlib.contextmanager
+def _handshake(connection: socket.socket, patience: float) -> Iterator[Connection]:
+    """Lend the socket out as the `Connection` that the challenges need, for at most `patience` seconds in all.
+
+    A `Connection` has no timeout, and a timeout for each read would not stop a peer that sends one byte at a time.
+    So a timer shuts the socket down, which ends any read or write that is waiting.
+
+    Raises:
+        TimeoutError: If the time ran out.
+        ConnectionError: If the handshake failed in any other way.
+    """
+    connection.setblocking(True)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    expired = threading.Event()
+
+    def hang_up() -> None:
+        expired.set()
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+    timer = threading.Timer(patience, hang_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        with Connection(os.dup(connection.fileno())) as peer:
+            yield peer
+    # Python 3.11 answers a malformed challenge with an AssertionError, and later ones with an AuthenticationError.
+    except (AuthenticationError, AssertionError, EOFError, OSError) as error:
+        if not expired.is_set():
+            raise ConnectionError(
+                "it is not this release of gpcalc, or belongs to another job: is GPCALC_SECRET the same in every task?"
+            ) from error
+    finally:
+        timer.cancel()
+        timer.join()
+    if expired.is_set():
+        raise TimeoutError(f"it did not finish the handshake within {patience:g} s")
 
 
 def give_up_after(connection: socket.socket, seconds: float) -> None:
-    """Have the system end the connection if the other host is silent for that long. A busy process is not silent."""
+    """Have the system end the connection if the other host is silent for that long.
+
+    The systems of the two hosts do this between themselves, so a process that is merely busy does not count as silent.
+    """
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    quarter = int(min(max(seconds / 4, 1), 30000))
-    options = {"TCP_KEEPIDLE": quarter, "TCP_KEEPINTVL": quarter, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 4000 * quarter}
+    pauses = 1 + _KEEPALIVE_PROBES  # one before the first probe, and one after each
+    pause = int(min(max(seconds / pauses, 1), _LONGEST_KEEPALIVE_PAUSE))
+    options = {
+        "TCP_KEEPIDLE": pause,
+        "TCP_KEEPINTVL": pause,
+        "TCP_KEEPCNT": _KEEPALIVE_PROBES,
+        "TCP_USER_TIMEOUT": 1000 * pauses * pause,  # in milliseconds; it covers data that is never acknowledged
+    }
     for name, value in options.items():
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def interface_of(connection: socket.socket) -> str | None:
-    """The network interface that has this end's address."""
-    own = connection.getsockname()[0]
-    return next((name for name, found in psutil.net_if_addrs().items() if own in [a.address for a in found]), None)
+    """Return the name of the network interface that has this end's address."""
+    own_address, *_ = connection.getsockname()
+    for name, entries in psutil.net_if_addrs().items():
+        addresses = [entry.address for entry in entries]
+        if own_address in addresses:
+            return name
+    return None
