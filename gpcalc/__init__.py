@@ -1,4 +1,12 @@
-"""A graph-parallel ASE calculator for machine-learned interatomic potentials."""
+"""A graph-parallel ASE calculator for machine-learned interatomic potentials.
+
+    from gpcalc import GPCalculator
+
+    atoms.calc = GPCalculator("sevennet-0", workers=4)
+
+The user's process is the driver. It splits the atoms between worker processes, the ranks, which run the model.
+Importing gpcalc imports neither torch nor ASE.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -23,7 +31,7 @@ __all__ = [
     "show_progress",
 ]
 
-# Imported on demand, so that gpcalc.parallel and gpcalc.nn work without ASE.
+# The module of each name that is imported only on first use, so that gpcalc.parallel and gpcalc.nn work without ASE.
 _HOMES = {
     "CheckpointedRun": "runs.run",
     "GPCalculator": "calculator",
@@ -33,12 +41,14 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name on its first use."""
     if name == "plot":
         return importlib.import_module("gpcalc.plot")
     if name not in _HOMES:
         raise AttributeError(f"module 'gpcalc' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gpcalc.{_HOMES[name]}"), name)
+    home = importlib.import_module(f"gpcalc.{_HOMES[name]}")
+    return getattr(home, name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted(set(globals()) | set(__all__))

@@ -1,4 +1,4 @@
-"""The ASE calculator."""
+"""The ASE calculator. It keeps ASE's conventions and its cache of results, and leaves the work to `gpcalc.pool`."""
 
 import copy
 import inspect
@@ -11,7 +11,7 @@ from ase import Atoms
 from ase.calculators.calculator import Calculator, Parameters, PropertyNotImplementedError, all_changes
 from numpy.typing import ArrayLike
 
-from gpcalc.catalogue.source import ModelSource, resolve_model
+from gpcalc.catalogue.source import resolve_model
 from gpcalc.domain.structure import Structure
 from gpcalc.errors import InputError
 from gpcalc.pool.engine import Engine
@@ -22,34 +22,66 @@ from gpcalc.pool.launchers.attached import attach
 from gpcalc.pool.report import Report
 from gpcalc.protocol.settings import Settings, did_you_mean
 
-_ON_REQUEST = ("energies", "stresses")  # in `results` they would be written to every frame of a trajectory
+_ALWAYS_RECORDED = ("model", "model_sha256", "dtype")
+_LEADING_ROWS = 8  # of an array, which are compared first
 
 
 class GPCalculator(Calculator):
-    """Energy, forces and stress from a pool of ranks that split the atoms between them.
+    """An ASE calculator that splits the atoms between several worker processes, the ranks.
 
-    The pool starts on first use and serves every later structure, until `close()` or until the
-    calculator is dropped.
+    The ranks of one calculator are its pool. The pool starts on first use and serves every later structure, until
+    `close` is called or the calculator is dropped. A rank that dies or freezes is replaced, and the step is computed
+    again.
+
+    One evaluation gives all of these properties:
+
+    | Property | Shape | Unit |
+    |---|---|---|
+    | `energy`, `free_energy` | a float | eV |
+    | `energies` | `[atoms]` | eV |
+    | `forces` | `[atoms, 3]` | eV/Å |
+    | `stress` | `[6]`, in ASE's sign and Voigt order | eV/Å³ |
+    | `stresses` | `[atoms, 6]` | eV/Å³ |
+
+    Threads that call one calculator take turns. A copy made by `copy.deepcopy` or `pickle` carries the weights and the
+    results, and starts its own pool when it needs one.
 
     Args:
-        model: A known name, a checkpoint's path, or a torch module that follows the model contract.
-        workers: The number of ranks. By default, as many as suit the usable cores.
-        threads: Threads per rank. By default, the usable cores divided among the ranks.
-        device: "auto", "cpu", "cuda" for all visible GPUs, "cuda:N", or a list with one device for each rank.
-        dtype: "float32" or "float64", as a string or a NumPy or torch dtype.
-        head: The head or modality, for a model that has several.
-        dispersion: A functional's name, or a dict of parameters and cutoffs, adds D3(BJ) dispersion.
-        partition: "spatial", or "index" for consecutive runs of atoms.
-        skin: The neighbour list's margin in Å. 0 rebuilds the list on every step.
-        kernels: "fused" for generated kernels, or "plain" for ordinary torch operations.
-        launcher: "local" for child processes, "ray", or "attach" under torchrun, srun or mpirun.
-        timeout: Seconds without progress after which a rank counts as frozen.
-        tf32: Whether GPUs may round float32 matrix products to TF32.
-        trust_checkpoint: Whether a fairchem checkpoint may run any code that it names, and whether options
-            and modules that gpcalc does not know are ignored in the other families' files.
+        model: The name of a known model, the path of a checkpoint, or a `torch.nn.Module` that follows the model
+            contract. A file is read at once. Its weights and options are checked when the pool starts.
+        workers: The number of ranks. By default there is one for each GPU. Without GPUs there is one for each usable
+            core, up to 16, and up to as many as fit in half of the available memory.
+        threads: The threads of each rank. By default the usable cores are divided between the ranks.
+        device: `"auto"` for GPUs where there are some, `"cpu"`, `"cuda"` for all visible GPUs, `"cuda:N"` for one of
+            them, or a list with one device for each rank.
+        dtype: The precision of the model: `"float32"` or `"float64"`, as a string or as NumPy's or torch's dtype.
+            Positions and totals are always float64.
+        head: The head, modality or task to use, for a model that has several.
+        dispersion: Adds D3 dispersion with Becke-Johnson damping. Give the name of the functional that the model was
+            trained on, such as `"pbe"`. Or give a dict with any of `functional`, `s6`, `s8`, `a1`, `a2`, `cutoff`,
+            `fade` and `coordination_cutoff`.
+        partition: How the atoms are split. `"spatial"` gives each rank a compact region, and `"index"` gives it
+            consecutive atoms.
+        skin: How much further than the model's cutoff the neighbour list reaches, from 0 to 10 Å. The list is rebuilt
+            when an atom has moved half as far. With 0 it is rebuilt on every step.
+        kernels: `"fused"` for gpcalc's generated kernels, or `"plain"` for ordinary torch operations, which take
+            several MB for each atom.
+        launcher: Where the ranks run. `"local"` starts child processes, `"ray"` uses a Ray cluster, and `"attach"`
+            uses the tasks of torchrun, srun or mpirun.
+        timeout: The seconds without any progress after which a rank counts as frozen; at least 1. A step that is
+            merely slow may take longer than this.
+        tf32: Whether GPUs may round float32 matrix products to TF32, which is faster and less exact.
+        trust_checkpoint: Whether a fairchem checkpoint may run any code that it names. For the other families, it
+            turns the refusal of options and modules that gpcalc does not know into a warning.
+        **unknown: Any other argument is refused, with a suggestion of what may have been meant.
+
+    Raises:
+        InputError: If an argument is bad.
+        ModelError: If the model cannot be found or read.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012
+    _evaluation: Evaluation | None  # the step behind `results`, from which the per-atom properties are made on request
 
     def __init__(
         self,
@@ -70,27 +102,56 @@ class GPCalculator(Calculator):
         trust_checkpoint: bool = False,
         **unknown: Any,
     ) -> None:
-        arguments = {name: value for name, value in locals().items() if name in _ARGUMENTS}
         _refuse_unknown(unknown)
-        settings = Settings.checked(arguments)
+        settings = Settings.checked(
+            {
+                "workers": workers,
+                "threads": threads,
+                "device": device,
+                "dtype": dtype,
+                "head": head,
+                "dispersion": dispersion,
+                "partition": partition,
+                "skin": skin,
+                "kernels": kernels,
+                "launcher": launcher,
+                "timeout": timeout,
+                "tf32": tf32,
+                "trust_checkpoint": trust_checkpoint,
+            }
+        )
         if settings.launcher == "attach":
             attach()  # before the model is looked for: only the first task needs it
         super().__init__()
         self._use(Engine(resolve_model(model), settings))
 
     def _use(self, engine: Engine) -> None:
+        """Take an engine's arguments for this calculator's own, and drop any results."""
         self._engine = engine
-        source: ModelSource = engine.source
+        source = engine.source
         self.parameters = Parameters(model=source.name, model_sha256=source.sha256, **asdict(engine.settings))
         self.reset()
 
+    # The pool's life
+
     def start(self) -> Self:
-        """Start the pool and load the model now, rather than on first use."""
+        """Start the pool and load the model at once, rather than on first use.
+
+        `with GPCalculator() as calc:` calls this, and calls `close` at the end of the block.
+
+        Returns:
+            This calculator.
+
+        Raises:
+            InputError: If a device or the head is absent, or the ranks do not fit in memory.
+            ModelError: If the model cannot be loaded.
+            WorkerError: If the ranks cannot be started.
+        """
         self._engine.start()
         return self
 
     def close(self) -> None:
-        """Stop the pool. Results stay readable, and a later calculation starts a new pool."""
+        """Stop the pool. The results stay readable, and a later calculation starts a new pool."""
         self._engine.close()
 
     def __enter__(self) -> Self:
@@ -100,91 +161,33 @@ class GPCalculator(Calculator):
         self.close()
 
     def share(self) -> Self:
-        """Another calculator with its own results on the same pool: one for each NEB image, say."""
+        """Make another calculator that has its own results, but uses the same pool.
+
+        Give one to each image of a nudged elastic band, for instance. The images then keep their results, and the
+        model is loaded only once.
+
+        Returns:
+            The new calculator. Closing either of the two stops the pool of both.
+        """
         other = copy.copy(self)
         other._use(self._engine)
         return other
 
-    def report(self) -> Report:
-        """Each rank's load, traffic, memory and time. It prints as a table; `to_dict()` gives the numbers."""
-        with self._engine.lock:
-            return copy.deepcopy(self._engine.report)
-
-    def __repr__(self) -> str:
-        shown = {name: value for name, value in self.todict().items() if name != "model_sha256"}
-        return f"GPCalculator({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
-
-    def _repr_html_(self) -> str:
-        source, settings = self._engine.source, self._engine.settings
-        details = [source.name, *([f"head {settings.head}"] if settings.head else []), settings.dtype]
-        facts = {"Model": ", ".join(details + [f"D3(BJ) {settings.dispersion}"] * bool(settings.dispersion))}
-        facts["Licence"] = "unknown: see where the model came from"
-        if entry := source.entry:
-            facts |= {"Licence": entry.licence.restriction or entry.licence.name, "Please cite": entry.citation}
-        return facts_table(facts | self._engine.report.summary())
-
-    def get_hessian(self, atoms: Atoms | None = None, indices: ArrayLike | None = None) -> np.ndarray:
-        """d²E/dx dx in eV/Å², [3 atoms, 3 atoms], as `VibrationsData.from_2d` takes it. Constraints are ignored.
-
-        With `indices`, only those atoms' rows and columns are computed.
-        """
-        with self._engine.lock:
-            return hessian.matrix(self._engine, _structure(self._given(atoms)), indices)
-
-    def get_hessian_product(self, atoms: Atoms, vectors: ArrayLike) -> np.ndarray:
-        """The Hessian times [atoms, 3] or [3 atoms] `vectors`, or a stack of them. The result has their shape."""
-        with self._engine.lock:
-            return hessian.products(self._engine, _structure(self._given(atoms)), vectors)
-
-    def _given(self, atoms: Atoms | None) -> Atoms:
-        atoms = self.atoms if atoms is None else atoms
-        if atoms is None:
-            raise InputError("there are no atoms to calculate: pass them, or call this through atoms.calc")
-        return atoms
-
-    def set(self, **changes: Any) -> dict[str, Any]:
-        """Change arguments. If any differs, results are dropped and the next calculation uses a new pool."""
-        if not changes:
-            return {}
-        _refuse_unknown({name: value for name, value in changes.items() if name not in _ARGUMENTS})
-        old, before = self._engine, dict(self.parameters)
-        settings = Settings.checked(asdict(old.settings) | changes)
-        source = resolve_model(changes["model"]) if "model" in changes else old.source
-        if (source, settings) != (old.source, old.settings):
-            with old.lock:
-                self._use(Engine(source, settings))
-        return {name: value for name, value in self.parameters.items() if value != before[name]}
-
-    def todict(self, skip_default: bool = True) -> dict[str, Any]:
-        """What trajectories and databases record. The model, its checksum and the dtype always appear."""
-        defaults = {name: _ARGUMENTS[name].default for name in _ARGUMENTS.keys() - {"model", "dtype"}}
-        return {
-            name: value
-            for name, value in self.parameters.items()
-            if not (skip_default and name in defaults and value == defaults[name])
-        }
-
-    def reset(self) -> None:
-        super().reset()
-        self._evaluation: Evaluation | None = None
-
-    def _declared_info(self, atoms: Atoms) -> dict[str, Any]:
-        keys = self._engine.ready.info_keys if self._engine.ready else ()
-        return {key: atoms.info[key] for key in keys if key in atoms.info}
-
-    def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
-        """What has changed that the model can see. The comparison is exact, which is also the fastest."""
-        known = self.atoms
-        if known is None:
-            return list(all_changes)
-        names = ("positions", "numbers", "cell", "pbc")
-        changes = [name for name in names if not _equal(getattr(known, name)[:], getattr(atoms, name)[:])]
-        info = self._declared_info(atoms)
-        if info.keys() != known.info.keys() or not all(np.array_equal(info[k], known.info[k]) for k in info):
-            changes.append("info")
-        return changes
+    # Energy, forces and stress
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
+        """Return one property, and calculate it first unless the stored results still hold.
+
+        ASE's `get_potential_energy`, `get_forces` and the like all call this.
+
+        Args:
+            name: One of `energy`, `free_energy`, `energies`, `forces`, `stress` and `stresses`.
+            atoms: The structure. By default it is that of the last calculation.
+            allow_calculation: If False, None is returned in place of a property that is not stored.
+
+        Returns:
+            A float, or a copy of the stored array.
+        """
         with self._engine.lock:
             return super().get_property(name, atoms, allow_calculation)
 
@@ -194,49 +197,251 @@ class GPCalculator(Calculator):
         properties: Sequence[str] | None = ("energy",),
         system_changes: Sequence[str] = all_changes,
     ) -> None:
+        """Evaluate a structure, unless it is that of the last calculation, and put its properties in `results`.
+
+        Args:
+            atoms: The structure, which is not changed. By default it is that of the last calculation.
+            properties: The energy and the forces are always stored, and so is the stress if the cell has a volume.
+                `energies` and `stresses` are stored only if they are named here, because ASE writes all of `results`
+                into every frame of a trajectory.
+            system_changes: It is ignored. The calculator finds out itself what has changed.
+
+        Raises:
+            InputError: If the structure cannot be used, or does not fit in memory.
+            ModelError: If the model cannot be loaded, or gives results that are not finite.
+            WorkerError: If a rank raises an exception, or the pool fails again and again.
+            PropertyNotImplementedError: If a stress is wanted, but the cell has no volume.
+        """
         with self._engine.lock:
-            atoms = self._given(atoms)
+            atoms = self._given_or_last(atoms)
             wanted = set(properties or ())
             if wanted & {"stress", "stresses"} and not _structure(atoms).volume:
                 raise PropertyNotImplementedError("stress needs a volume, but the cell is missing or not 3D")
-            if self._evaluation is None or not self.results or self.check_state(atoms):
-                self._evaluate(atoms)
-            for name in wanted.intersection(_ON_REQUEST):
-                assert self._evaluation is not None
-                self.results[name] = getattr(self._evaluation, name)()
+            evaluation = self._evaluation
+            if evaluation is None or not self.results or self.check_state(atoms):
+                evaluation = self._evaluate(atoms)
+            if "energies" in wanted:
+                self.results["energies"] = evaluation.energies()
+            if "stresses" in wanted:
+                self.results["stresses"] = evaluation.stresses()
 
-    def _evaluate(self, atoms: Atoms) -> None:
+    def _evaluate(self, atoms: Atoms) -> Evaluation:
+        """Run one step on the pool, and store its results beside a copy of the atoms."""
         self.reset()  # whatever fails below, old results are not left beside new positions
-        snapshot = copy.copy(atoms)
-        snapshot.info = {}  # it may hold anything, and ASE would copy it deeply
-        snapshot = snapshot.copy()
-        evaluation = step.run(self._engine, replace(_structure(snapshot), info=dict(atoms.info)))
-        snapshot.info = copy.deepcopy(self._declared_info(atoms))
-        self._evaluation, self.atoms, self.results = evaluation, snapshot, evaluation.standard_results()
+        snapshot = _copy_without_info(atoms)
+        structure = replace(_structure(snapshot), info=dict(atoms.info))
+        evaluation = step.run(self._engine, structure)
+        snapshot.info = copy.deepcopy(self._declared_info(atoms))  # known only once the pool has started
+        self.results = evaluation.standard_results()
+        self.atoms = snapshot
+        self._evaluation = evaluation
+        return evaluation
+
+    def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
+        """List what has changed since the last calculation, of the things that the model can see.
+
+        Args:
+            atoms: The structure to compare with the last one.
+            tol: It is ignored. The comparison is exact, which is also the fastest.
+
+        Returns:
+            Any of `positions`, `numbers`, `cell` and `pbc`, and `info` if an entry of `atoms.info` that the model
+            declares has changed. If there are no results to compare with, all of ASE's changes are listed.
+        """
+        last = self.atoms
+        if last is None:
+            return list(all_changes)
+        changes = []
+        for name in ("positions", "numbers", "cell", "pbc"):
+            if not _equal(getattr(last, name)[:], getattr(atoms, name)[:]):  # the slice turns a Cell into an array
+                changes.append(name)
+        if not _equal_info(last.info, self._declared_info(atoms)):
+            changes.append("info")
+        return changes
+
+    def reset(self) -> None:
+        """Drop the results. The pool goes on running."""
+        super().reset()
+        self._evaluation = None
 
     def get_spin_polarized(self) -> bool:
+        """Return False: the models have no spin density."""
         # Without this, ASE stores a bound method on the instance, and that cycle keeps dropped pools alive.
         return False
 
+    def _given_or_last(self, atoms: Atoms | None) -> Atoms:
+        if atoms is not None:
+            return atoms
+        if self.atoms is None:
+            raise InputError("there are no atoms to calculate: pass them, or call this through atoms.calc")
+        return self.atoms
 
-_ARGUMENTS = {
-    name: parameter
+    def _declared_info(self, atoms: Atoms) -> dict[str, Any]:
+        """Return the entries of `atoms.info` that the model reads."""
+        ready = self._engine.ready
+        if ready is None:
+            return {}
+        return {key: atoms.info[key] for key in ready.info_keys if key in atoms.info}
+
+    # Second derivatives
+
+    def get_hessian(self, atoms: Atoms | None = None, indices: ArrayLike | None = None) -> np.ndarray:
+        """Compute the second derivatives of the energy with respect to the positions. Constraints are ignored.
+
+        They are analytic, except for the dispersion's part, which is a central difference of its analytic forces.
+        They run on the plain kernels, so they take several MB for each atom.
+
+        Args:
+            atoms: The structure. By default it is that of the last calculation.
+            indices: The atoms whose rows and columns are wanted. By default those of all atoms are.
+
+        Returns:
+            The symmetric matrix `[3 atoms, 3 atoms]` in eV/Å², as ASE's `VibrationsData.from_2d` takes it.
+
+        Raises:
+            InputError: If an index or the structure is bad, or the calculation does not fit in memory.
+            ModelError: If the derivatives are not finite.
+        """
+        with self._engine.lock:
+            return hessian.matrix(self._engine, _structure(self._given_or_last(atoms)), indices)
+
+    def get_hessian_product(self, atoms: Atoms, vectors: ArrayLike) -> np.ndarray:
+        """Multiply the Hessian by vectors without forming it, which suits structures too large for the matrix.
+
+        Args:
+            atoms: The structure.
+            vectors: One vector of shape `[atoms, 3]` or `[3 atoms]`, or a stack of such vectors.
+
+        Returns:
+            The products, in the shape of `vectors`. For vectors in Å they are in eV/Å.
+
+        Raises:
+            InputError: If the vectors or the structure are bad, or the calculation does not fit in memory.
+            ModelError: If the derivatives are not finite.
+        """
+        with self._engine.lock:
+            return hessian.products(self._engine, _structure(self._given_or_last(atoms)), vectors)
+
+    # Arguments and descriptions
+
+    def set(self, **changes: Any) -> dict[str, Any]:
+        """Change some of the calculator's arguments.
+
+        If any differs from its old value, the results are dropped, and the next calculation starts a new pool.
+        Calculators that shared the old pool keep it.
+
+        Args:
+            **changes: Any of the arguments of `GPCalculator`.
+
+        Returns:
+            The parameters that have changed, with their new values.
+
+        Raises:
+            InputError: If an argument is unknown or bad. Nothing is changed then.
+            ModelError: If a new model cannot be found or read.
+        """
+        if not changes:  # ASE's own constructor calls this, before there is an engine
+            return {}
+        _refuse_unknown(changes)
+        old_engine = self._engine
+        old_parameters = dict(self.parameters)
+        settings = Settings.checked(asdict(old_engine.settings) | changes)
+        source = resolve_model(changes["model"]) if "model" in changes else old_engine.source
+        if source != old_engine.source or settings != old_engine.settings:
+            with old_engine.lock:
+                self._use(Engine(source, settings))
+        return {name: value for name, value in self.parameters.items() if value != old_parameters[name]}
+
+    def todict(self, skip_default: bool = True) -> dict[str, Any]:
+        """Return the parameters that ASE's trajectories and databases record.
+
+        Args:
+            skip_default: Whether to leave out the arguments that have their default values.
+
+        Returns:
+            The arguments by name. The model's name, its SHA-256 checksum and the dtype are always among them.
+        """
+        recorded = {}
+        for name, value in self.parameters.items():
+            has_default = name in _DEFAULTS and value == _DEFAULTS[name]
+            if name in _ALWAYS_RECORDED or not (skip_default and has_default):
+                recorded[name] = value
+        return recorded
+
+    def report(self) -> Report:
+        """Say what each rank has done so far: its load, its traffic, its memory and its time.
+
+        Returns:
+            A copy that later steps do not change. It prints as a table, and its `to_dict` gives the numbers.
+        """
+        with self._engine.lock:
+            return copy.deepcopy(self._engine.report)
+
+    def __repr__(self) -> str:
+        arguments = [f"{name}={value!r}" for name, value in self.todict().items() if name != "model_sha256"]
+        return f"GPCalculator({', '.join(arguments)})"
+
+    def _repr_html_(self) -> str:
+        """Show the model, its licence and the pool's speed as a table in a notebook."""
+        source = self._engine.source
+        settings = self._engine.settings
+        details = [source.name]
+        if settings.head:
+            details.append(f"head {settings.head}")
+        details.append(settings.dtype)
+        if settings.dispersion:
+            details.append(f"D3(BJ) {settings.dispersion}")
+
+        facts = {"Model": ", ".join(details)}
+        entry = source.entry
+        if entry is None:
+            facts["Licence"] = "unknown: see where the model came from"
+        else:
+            facts["Licence"] = entry.licence.restriction or entry.licence.name
+            facts["Please cite"] = entry.citation
+        return facts_table(facts | self._engine.report.summary())
+
+
+# Every argument's name and default, as the signature above gives them.
+_DEFAULTS = {
+    name: parameter.default
     for name, parameter in inspect.signature(GPCalculator).parameters.items()
     if parameter.kind != parameter.VAR_KEYWORD
 }
 
 
-def _refuse_unknown(arguments: dict[str, Any]) -> None:
-    for name in arguments:
-        hint = did_you_mean(name, _ARGUMENTS) or f" The arguments are {', '.join(_ARGUMENTS)}."
-        raise InputError(f"GPCalculator has no argument {name!r}.{hint}")
+def _refuse_unknown(arguments: Mapping[str, Any]) -> None:
+    """Raise an `InputError` if the calculator does not have one of these arguments."""
+    unknown = [name for name in arguments if name not in _DEFAULTS]
+    if unknown:
+        hint = did_you_mean(unknown[0], _DEFAULTS) or f" The arguments are {', '.join(_DEFAULTS)}."
+        raise InputError(f"GPCalculator has no argument {unknown[0]!r}.{hint}")
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> bool:
-    """In dynamics every atom moves, so the leading rows usually settle it."""
-    return np.array_equal(first[:8], second[:8]) and np.array_equal(first[8:], second[8:])
+    """Compare two arrays. In dynamics every atom moves, so the leading rows usually settle it."""
+    if not np.array_equal(first[:_LEADING_ROWS], second[:_LEADING_ROWS]):
+        return False
+    return np.array_equal(first[_LEADING_ROWS:], second[_LEADING_ROWS:])
+
+
+def _equal_info(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Compare two dicts whose values may be arrays."""
+    return first.keys() == second.keys() and all(np.array_equal(first[key], second[key]) for key in first)
+
+
+def _copy_without_info(atoms: Atoms) -> Atoms:
+    """Copy the atoms, but not their `info`: it may hold anything, and ASE would copy it deeply."""
+    shallow = copy.copy(atoms)
+    shallow.info = {}
+    return shallow.copy()
 
 
 def _structure(atoms: Atoms) -> Structure:
-    positions = np.ascontiguousarray(atoms.positions, dtype=np.float64)
-    return Structure(atoms.numbers, positions, atoms.cell.array.copy(), atoms.pbc.copy(), dict(atoms.info))
+    return Structure(
+        numbers=atoms.numbers,
+        positions=np.ascontiguousarray(atoms.positions, dtype=np.float64),
+        cell=atoms.cell.array.copy(),
+        pbc=atoms.pbc.copy(),
+        info=dict(atoms.info),
+    )

@@ -2,33 +2,51 @@
 
 import sys
 import warnings
+from types import FrameType
 
 SAME_ORDER = "A model must call graph.exchange and graph.sum on every rank, in the same order and widths."
 
 
 class GPCalcError(Exception):
-    """Base of every gpcalc error."""
+    """The base of every gpcalc error. After one, the calculator is ready for the next call."""
 
 
 class InputError(GPCalcError, ValueError):
-    """An argument or a structure cannot be used. The calculator stays usable."""
+    """An argument or a structure cannot be used.
+
+    Examples are an element that the model does not know, a position that is not finite, two atoms at one point, and a
+    structure that does not fit in memory.
+    """
 
 
 class ModelError(GPCalcError):
-    """A model cannot be found, read or trusted to give finite results."""
+    """A model cannot be found or read, breaks the model contract, or gives results that are not finite."""
 
 
 class WorkerError(GPCalcError):
-    """A rank raised, or died or stalled repeatedly."""
+    """A rank has raised an exception, or has died or frozen again after it was replaced.
+
+    The message names the rank, and gives its traceback or signal and the end of its log.
+    """
 
 
 class GPCalcWarning(UserWarning):
-    """Something the user should know about, though the result is right."""
+    """Something that the user should know about, though the calculation goes on.
+
+    Examples are a rank that had to be replaced, and atoms that are implausibly close.
+    """
 
 
 def warn(text: str) -> None:
-    """Warn at the user's line, however deep in ASE the call came from."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("gpcalc", "ase"):
-        frame, level = frame.f_back, level + 1
+    """Give a `GPCalcWarning` that points at the user's line, however deep in gpcalc or ASE the call came from."""
+    frame = sys._getframe()
+    level = 1
+    while frame.f_back is not None and _package_of(frame) in ("gpcalc", "ase"):
+        frame = frame.f_back
+        level += 1
     warnings.warn(text, GPCalcWarning, stacklevel=level)
+
+
+def _package_of(frame: FrameType) -> str:
+    package, _, _ = frame.f_globals.get("__name__", "").partition(".")
+    return package

@@ -1,4 +1,4 @@
-"""The GPUs that ranks on this host could use. A subprocess looks, since CUDA must not start in the driver."""
+"""The GPUs that ranks on this host could use. A subprocess looks for them, since CUDA must not start in the driver."""
 
 import ctypes
 import os
@@ -7,27 +7,31 @@ import sys
 from functools import cache
 
 _PATIENCE = 300  # seconds; importing torch from a cluster's file system can be slow
-_QUESTION = "import torch; print(torch.version.cuda, torch.cuda.device_count() * torch.cuda.is_available())"
+_QUESTION = "import torch; print(torch.version.cuda, torch.cuda.device_count() if torch.cuda.is_available() else 0)"
 
 
 def visible_gpus() -> tuple[int, str]:
-    """How many, and if none, why."""
+    """Return how many GPUs there are, and the reason if there are none."""
     return _look(os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 @cache
-def _look(visible: str | None) -> tuple[int, str]:
+def _look(visible_devices: str | None) -> tuple[int, str]:
+    """Ask torch, but only once for each value of CUDA_VISIBLE_DEVICES, and only if the host has a driver."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0, "this host has no NVIDIA driver"
     try:
         answer = subprocess.run([sys.executable, "-c", _QUESTION], capture_output=True, text=True, timeout=_PATIENCE)
-        version, count = answer.stdout.split()[-2:]
-        if int(count):
-            return int(count), ""
+        *_, cuda_version, count_text = answer.stdout.split()  # other packages may print before the answer
+        count = int(count_text)
     except (subprocess.TimeoutExpired, ValueError):
         return 0, "torch fails to list the GPUs"
-    if version == "None":
+    if count > 0:
+        return count, ""
+    if cuda_version == "None":
         return 0, "this build of torch has no CUDA"
-    return 0, "torch sees no GPU" + (f" with CUDA_VISIBLE_DEVICES={visible!r}" if visible is not None else "")
+    if visible_devices is not None:
+        return 0, f"torch sees no GPU with CUDA_VISIBLE_DEVICES={visible_devices!r}"
+    return 0, "torch sees no GPU"

@@ -1,6 +1,9 @@
-"""The cores and memory that this process may really use."""
+"""The cores and memory that this process may really use.
 
-import contextlib
+In a container or a cluster job these are less than the machine has. Linux sets such limits through control groups
+(cgroups), whose files have other names in version 1 than in version 2. Both are read here.
+"""
+
 import math
 import os
 import sys
@@ -9,37 +12,25 @@ from pathlib import Path
 
 import psutil
 
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 MOST_DEFAULT_RANKS = 16  # each costs a few hundred MB, so further cores become threads
-
-
-def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's control group and its ancestors, version 1 or 2. Each may set a limit."""
-    for line in " ".join(_words(_MEMBERSHIP)).split():
-        _, controllers, group = [*line.split(":", 2), "", ""][:3]
-        if group and (not controllers or controller in controllers.split(",")):
-            relative = Path(group.lstrip("/"))
-            yield from (_CGROUPS / controllers / part for part in (relative, *relative.parents))
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def allowed_cores() -> list[int]:
-    """Empty where the system does not say."""
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    """Return the cores that this process may run on. The list is empty where the system does not say."""
+    if not hasattr(os, "sched_getaffinity"):
+        return []
+    return sorted(os.sched_getaffinity(0))
 
 
 def usable_cores() -> int:
+    """Return the least of the allowed cores, any cgroup's quota, and what SLURM has granted."""
     limits = [len(allowed_cores()) or os.cpu_count() or 1]
     for folder in _cgroup_folders("cpu"):
-        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        if len(quota) == 2 and quota[0].isdigit():
-            limits.append(int(quota[0]) // int(quota[1]))
+        quota = _core_quota(folder)
+        if quota is not None:
+            limits.append(quota)
     granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
     if granted.isdigit():
         limits.append(int(granted))
@@ -47,35 +38,88 @@ def usable_cores() -> int:
 
 
 def choose_workers_and_threads(workers: int | None, threads: int | None, fitting: int = sys.maxsize) -> tuple[int, int]:
-    """By default no more workers than are `fitting` in memory. The cores that this frees become threads."""
+    """Fill in whichever of `workers` and `threads` is None, so that together they fill the usable cores.
+
+    By default there are no more workers than are `fitting` in memory. The cores that this leaves become threads.
+    """
     cores = usable_cores()
     if workers is None:
         cores_for_each = threads or math.ceil(cores / min(MOST_DEFAULT_RANKS, fitting))
         workers = min(max(cores // cores_for_each, 1), fitting)
-    return workers, threads or max(cores // workers, 1)
-
-
-def available_memory() -> int:
-    """Bytes that can be taken without swapping or meeting a cgroup's limit."""
-    limits = [psutil.virtual_memory().available]
-    for folder in _cgroup_folders("memory"):
-        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-        used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
-        statistics = _words(folder / "memory.stat")
-        counts = dict(zip(statistics[::2], statistics[1::2], strict=False))
-        with contextlib.suppress(IndexError, ValueError):  # no such files, or the limit is "max"
-            page_cache = sum(int(counts.get(f"total_{k}", counts.get(k, 0))) for k in ("inactive_file", "active_file"))
-            limits.append(int(limit[0]) - int(used[0]) + page_cache)
-    return max(min(limits), 0)
+    if threads is None:
+        threads = max(cores // workers, 1)
+    return workers, threads
 
 
 def cores_by_rank(workers: int, threads: int) -> list[list[int]]:
-    """Cores to pin each rank to, if the pool exactly fills those allowed; otherwise none.
+    """Return the cores to pin each rank to. The lists are empty unless the pool exactly fills the allowed cores.
 
     Ranks wake each other often, so the scheduler tends to stack them on one core. A pool that leaves cores
     free is not pinned, because another pool would choose the same ones.
     """
     allowed = allowed_cores()
     if workers * threads != len(allowed):
-        allowed = []
+        return [[] for _ in range(workers)]
     return [allowed[rank * threads : (rank + 1) * threads] for rank in range(workers)]
+
+
+def available_memory() -> int:
+    """Return the bytes that can be taken without swapping, and without meeting any cgroup's limit."""
+    limits = [psutil.virtual_memory().available]
+    for folder in _cgroup_folders("memory"):
+        left = _memory_left(folder)
+        if left is not None:
+            limits.append(left)
+    return max(min(limits), 0)
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yield the folders of this process's control group and of its ancestors, since each may set a limit.
+
+    A line of the membership file is "number:controllers:group". Version 2 has one line, which names no controllers.
+    """
+    for line in _words(_MEMBERSHIP):
+        _, _, rest = line.partition(":")
+        controllers, _, group = rest.partition(":")
+        if group and (controllers == "" or controller in controllers.split(",")):
+            relative = Path(group.lstrip("/"))
+            for ancestor in (relative, *relative.parents):
+                yield _CGROUPS / controllers / ancestor
+
+
+def _core_quota(folder: Path) -> int | None:
+    """Return how many whole cores' worth of time a control group may use, or None if it has no quota."""
+    words = _words(folder / "cpu.max")
+    if not words:
+        words = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+    if len(words) != 2:
+        return None
+    quota, period = words  # it may run for `quota` microseconds in every `period`
+    if not quota.isdigit():  # "max" or -1
+        return None
+    return int(quota) // int(period)
+
+
+def _memory_left(folder: Path) -> int | None:
+    """Return the bytes that a control group can still take, or None if it has no limit."""
+    limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+    used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
+    names_and_values = _words(folder / "memory.stat")
+    statistics = dict(zip(names_and_values[::2], names_and_values[1::2], strict=False))
+    try:
+        left = int(limit[0]) - int(used[0])
+        # Cached files count as used, but the system drops them when it needs the room. In version 1, only the
+        # "total_" figures include the groups below this one.
+        for name in ("inactive_file", "active_file"):
+            left += int(statistics.get(f"total_{name}", statistics.get(name, 0)))
+    except (IndexError, ValueError):  # there are no such files, or the limit is "max"
+        return None
+    return left
+
+
+def _words(path: Path) -> list[str]:
+    """Return the words of a file, or none if it cannot be read."""
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -99,7 +99,7 @@ def _collect_warnings() -> list[str]:
     def collect(message: Warning | str, *_: object, **__: object) -> None:
         texts.append(f"on a rank: {message}")
 
-    warnings.showwarning = collect  # type: ignore[assignment]
+    warnings.showwarning = collect
     return texts
 
 

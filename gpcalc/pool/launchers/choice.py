@@ -7,8 +7,9 @@ from gpcalc.protocol.settings import Settings
 
 
 def launcher_for(settings: Settings, model_bytes: int) -> Launcher:
+    """Make the launcher of one calculator. It starts no rank yet."""
     if settings.launcher == "ray":
-        from gpcalc.pool.launchers.on_ray import RayLauncher
+        from gpcalc.pool.launchers.on_ray import RayLauncher  # Ray is optional, and slow to import
 
         return RayLauncher(settings)
     if settings.launcher == "attach":

@@ -11,39 +11,61 @@ from pathlib import Path
 
 import psutil
 
-from gpcalc.pool.launchers.base import Holder, Vitals
+from gpcalc.pool.launchers.base import Vitals
+from gpcalc.pool.launchers.forks import ForkSafe
 from gpcalc.pool.resources import available_memory
 
 _EXIT_PATIENCE = 10  # seconds; only a process stuck in the kernel outlasts SIGKILL
+_FOLDER_OF_PACKAGE = Path(__file__).parents[3]  # the one from which `import gpcalc` works
 
 
 def python_command(module: str, *arguments: object) -> list[str]:
-    """Runs `module.main(*arguments as strings)` in an interpreter that imports what this one would."""
-    search_path = [*(os.path.abspath(entry) for entry in sys.path), str(Path(__file__).parents[3])]
-    split = len(arguments) + 1
+    """Return a command that calls `module.main` with the arguments as strings.
+
+    This process's `sys.path` follows them on the command line, so the new interpreter imports what this one would.
+    """
+    search_path = [os.path.abspath(entry) for entry in sys.path]
+    search_path.append(str(_FOLDER_OF_PACKAGE))
+    split = 1 + len(arguments)  # where the search path begins in sys.argv
     code = f"import sys; sys.path[:] = sys.argv[{split}:]; from {module} import main; main(*sys.argv[1:{split}])"
-    return [sys.executable, "-c", code, *map(str, arguments), *search_path]
+    command = [sys.executable, "-c", code]
+    command += [str(argument) for argument in arguments]
+    return command + search_path
 
 
-class RankProcess(Holder):
+class RankProcess(ForkSafe):
+    """A rank's process, as its parent holds it. The parent is the driver, or a keeper on another host.
+
+    The two share a socket pair, the lifeline. The rank dies as soon as the parent's end closes, for whatever reason.
+    """
+
     def __init__(
         self,
-        control: socket.socket,  # the rank's ends, which the caller then closes
+        control: socket.socket,
         log: socket.socket,
         environment: dict[str, str],
         cores: Sequence[int],
         shared_descriptors: Sequence[int] = (),
     ) -> None:
-        lifeline, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as on_failure:
+        """Start the process.
+
+        Args:
+            control: The rank's end of its channel to the driver. The caller closes it afterwards.
+            log: Where the rank prints. The caller closes this too.
+            environment: The rank's environment variables.
+            cores: The cores to pin it to, or none.
+            shared_descriptors: Further file descriptors that it inherits.
+        """
+        lifeline, ranks_lifeline = socket.socketpair()
+        with ranks_lifeline, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(lifeline)
             self._process = subprocess.Popen(
-                python_command("gpcalc.rank.main", control.fileno(), theirs.fileno()),
+                python_command("gpcalc.rank.main", control.fileno(), ranks_lifeline.fileno()),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log.fileno(),
                 stderr=log.fileno(),
-                pass_fds=[control.fileno(), theirs.fileno(), *shared_descriptors],
+                pass_fds=[control.fileno(), ranks_lifeline.fileno(), *shared_descriptors],
                 start_new_session=True,  # the terminal's Ctrl-C is for the driver to handle
             )
             on_failure.pop_all()
@@ -54,28 +76,37 @@ class RankProcess(Holder):
                 os.sched_setaffinity(self.pid, cores)  # before it starts any thread, so that they inherit it
 
     def vitals(self) -> Vitals:
-        with contextlib.suppress(psutil.Error):
+        """Measure the process. One that is gone has used no time and holds no memory."""
+        try:
             process = psutil.Process(self.pid)
-            return Vitals(float(sum(process.cpu_times()[:2])), int(process.memory_info().rss), available_memory())
-        return Vitals(available_memory=available_memory())
+            times = process.cpu_times()
+            resident_memory = process.memory_info().rss
+        except psutil.Error:
+            return Vitals(available_memory=available_memory())
+        return Vitals(float(times.user + times.system), int(resident_memory), available_memory())
 
     def how_it_ended(self, patience: float = 0) -> str | None:
+        """Return words such as "exited with code 1", or None if the process still runs after `patience` seconds."""
         try:
             code = self._process.wait(patience)
         except subprocess.TimeoutExpired:
             return None
         if code >= 0:
             return f"exited with code {code}"
-        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-        return f"was killed by {name}"
+        try:
+            return f"was killed by {signal.Signals(-code).name}"
+        except ValueError:  # a real-time signal has no name
+            return f"was killed by signal {-code}"
 
     def kill(self) -> None:
-        if self._process.returncode is None:
+        """Kill the process, and any that it has started."""
+        if self._process.returncode is None:  # once it has been waited for, its pid may be another's
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
         self.close_sockets()
 
     def reap(self) -> None:
+        """Wait for the killed process to be gone."""
         self.how_it_ended(_EXIT_PATIENCE)
 
     def disown(self) -> None:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpcalc import InputError
-from gpcalc.pool.launchers.job import current_job, first_node
+from gpcalc.pool.launchers.cluster_job import current_job, first_node
 from gpcalc.pool.launchers.network import accept, connect
 from tests.helpers import start_python
 
