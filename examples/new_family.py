@@ -25,7 +25,7 @@ from gpcalc.kernels.irreps import SCALAR
 from gpcalc.kernels.ops.convolution import ConvolutionSpec
 from gpcalc.kernels.ops.gate import Activation
 from gpcalc.kernels.ops.linear import LinearSpec
-from gpcalc.models.conventions import all_paths, gate_for, scalars
+from gpcalc.models.conventions import all_paths, gate_for, identity, scalars
 from gpcalc.models.families import FAMILIES, Family
 from gpcalc.models.gated_network import GatedNetwork
 from gpcalc.models.load import load_model
@@ -83,10 +83,6 @@ def build_toy(contents, options):
 
 def read_matrix(contents, name):
     return finite(name, torch.tensor(contents[name], dtype=torch.float64))
-
-
-def identity(irreps):
-    return Linear(LinearSpec(irreps, irreps), [torch.eye(block.channels, dtype=torch.float64) for block in irreps])
 
 
 # Step 4: name whatever else a file holds. It might change the energy, so gpcalc refuses such a file.

@@ -1,4 +1,4 @@
-"""e3nn's conventions, which the checkpoints of SevenNet, MACE and Nequix follow."""
+"""e3nn's conventions, which the checkpoints of SevenNet, MACE and Nequix follow: paths, signs and the gate's layout."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,57 +10,89 @@ from gpcalc.errors import ModelError
 from gpcalc.kernels.irreps import SCALAR, Block, Irrep, Irreps, clebsch_gordan, offsets, products
 from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.ops.gate import Activation, GateGroup, GateSpec
+from gpcalc.kernels.ops.linear import LinearSpec
+from gpcalc.nn.equivariant.linear import Linear
 
 
 def scalars(channels: int) -> Irreps:
+    """Return the irreps of features that are only so many even scalars."""
     return (Block(channels, SCALAR),)
 
 
+def identity(irreps: Irreps) -> Linear:
+    """Return the linear map that changes nothing, in float64, for a place where a family has no layer."""
+    return Linear(LinearSpec(irreps, irreps), [torch.eye(block.channels, dtype=torch.float64) for block in irreps])
+
+
 def all_paths(inputs: Irreps, harmonics: Sequence[Irrep], outputs: Iterable[Irrep]) -> list[Path]:
-    """By input, then harmonic, then output."""
+    """Return every way in which an input block times a harmonic gives one of `outputs`.
+
+    The order is that of e3nn's loops: by input, then by harmonic, then by output.
+    """
     wanted = set(outputs)
-    return [
-        Path(source, harmonic.degree, output)
-        for source, (_, irrep) in enumerate(inputs)
-        for harmonic in harmonics
-        for output in products(irrep, harmonic)
-        if output in wanted
-    ]
+    paths = []
+    for source, block in enumerate(inputs):
+        for harmonic in harmonics:
+            for output in products(block.irrep, harmonic):
+                if output in wanted:
+                    paths.append(Path(source, harmonic.degree, output))
+    return paths
 
 
-def by_weight(convolution: ConvolutionSpec, by_path: Sequence[float]) -> Tensor:
-    """One value for each path → one for each radial weight."""
-    counts = torch.tensor([convolution.channels(path) for path in convolution.paths])
-    return torch.tensor(by_path, dtype=torch.float64).repeat_interleave(counts)
+def per_radial_weight(convolution: ConvolutionSpec, per_path: Sequence[float]) -> Tensor:
+    """Repeat each path's value for each of its channels, which gives one value for each radial weight."""
+    channels = torch.tensor([convolution.channels(path) for path in convolution.paths])
+    return torch.tensor(per_path, dtype=torch.float64).repeat_interleave(channels)
 
 
 def coupling_sign(convolution: ConvolutionSpec, path: Path, stored: Mapping[str, Tensor]) -> int:
-    """Clebsch-Gordan signs differ between e3nn releases. A file holds, by name, those it was trained with."""
-    degrees = convolution.inputs[path.source].irrep.degree, path.degree, path.output.degree
-    name = "_w3j_" + "_".join(map(str, degrees))
+    """Return 1 or -1: what gpcalc's Clebsch-Gordan coefficients for a path must be multiplied by to equal the file's.
+
+    Their signs differ between releases of e3nn. `stored` holds those that the model was trained with, by e3nn's names.
+    """
+    degrees = (convolution.inputs[path.source].irrep.degree, path.degree, path.output.degree)
+    name = "_w3j_" + "_".join(str(degree) for degree in degrees)
     if name not in stored and 0 in degrees:  # e3nn writes these out as plain products
         return 1
-    for sign in (1, -1):
-        if np.allclose(stored[name].numpy(), sign * clebsch_gordan(*degrees), atol=1e-6):
-            return sign
+    theirs = stored[name].numpy()
+    ours = clebsch_gordan(*degrees)
+    if np.allclose(theirs, ours, atol=1e-6):
+        return 1
+    if np.allclose(theirs, -ours, atol=1e-6):
+        return -1
     raise ModelError(f"its Clebsch-Gordan coefficients for degrees {degrees} are in an unknown basis")
 
 
 def gate_for(outputs: Irreps, for_scalars: Mapping[int, Activation], for_gates: Activation) -> GateSpec:
-    """The input is sorted by irrep, and the gates follow the even scalars. `for_scalars` is by parity."""
-    plain = tuple(block for block in outputs if block.irrep.degree == 0)
+    """Return the gate that gives `outputs`, with its input laid out as e3nn's is.
+
+    Scalars pass through an activation. Every other channel is multiplied by an activated scalar of its own, its gate.
+    The input's blocks are sorted by irrep, and the gates follow the even scalars in their block. For example:
+
+        outputs   | 4 scalars |                   | 3 vectors | 2 of degree 2 |
+        inputs    | 4 scalars | 3 gates | 2 gates | 3 vectors | 2 of degree 2 |
+
+    Args:
+        outputs: The irreps that the gate gives. The spec has the scalars among them first.
+        for_scalars: The scalars' activations, by parity: 1 for even ones, and -1 for odd ones.
+        for_gates: The gates' activation.
+    """
+    activated = tuple(block for block in outputs if block.irrep.degree == 0)
     gated = tuple(block for block in outputs if block.irrep.degree > 0)
-    if gated and SCALAR not in [block.irrep for block in plain]:
+    even_scalars = [block.channels for block in activated if block.irrep == SCALAR]
+    if gated and not even_scalars:
         raise ModelError("it has a layer with no even scalars, which gpcalc does not implement")
+
     gates = sum(block.channels for block in gated)
-    inputs = tuple(
-        Block(channels + gates * (irrep == SCALAR), irrep)
-        for channels, irrep in sorted(outputs, key=lambda block: block.irrep)
-    )
+    input_blocks = []
+    for channels, irrep in sorted(outputs, key=lambda block: block.irrep):
+        input_blocks.append(Block(channels + gates if irrep == SCALAR else channels, irrep))
+    inputs = tuple(input_blocks)
     starts = {block.irrep: start for block, start in zip(inputs, offsets(inputs), strict=True)}
-    groups = [GateGroup(for_scalars[irrep.parity], starts[irrep], None) for _, irrep in plain]
-    column = starts.get(SCALAR, 0) + sum(channels for channels, irrep in plain if irrep == SCALAR)
+
+    groups = [GateGroup(for_scalars[irrep.parity], scalar=starts[irrep], gated=None) for _, irrep in activated]
+    next_gate = starts.get(SCALAR, 0) + sum(even_scalars)  # a column of the input
     for channels, irrep in gated:
-        groups.append(GateGroup(for_gates, column, starts[irrep]))
-        column += channels
-    return GateSpec(inputs, plain + gated, tuple(groups))
+        groups.append(GateGroup(for_gates, scalar=next_gate, gated=starts[irrep]))
+        next_gate += channels
+    return GateSpec(inputs, activated + gated, tuple(groups))

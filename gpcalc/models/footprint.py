@@ -1,4 +1,4 @@
-"""An estimate of a built-in network's memory."""
+"""An estimate of a built-in network's memory, from which the driver judges whether a structure will fit."""
 
 from typing import NamedTuple
 
@@ -20,16 +20,44 @@ class Footprint(NamedTuple):
 
 
 def footprint_of(network: nn.Module, fused: bool) -> Footprint:
-    blocks = [block for block in network.modules() if isinstance(block, Interaction)]
-    products = [module.spec for module in network.modules() if isinstance(module, Contraction)]
+    """Estimate the footprint of a network of `Interaction` blocks, with fused or with plain kernels.
+
+    It counts what the forward pass keeps for the reverse pass, plus the arrays in use in the widest block.
+    """
+    blocks = [module for module in network.modules() if isinstance(module, Interaction)]
+    contractions = [module.spec for module in network.modules() if isinstance(module, Contraction)]
     outputs = [width(block.skip.spec.outputs) for block in blocks]
-    local = [width(block.convolution.inputs) * (not isinstance(block.entry, nn.Embedding)) for block in blocks]
-    owned = sum(outputs) + max(outputs) + 2 * max(local) + sum(width(spec.inputs) for spec in products)
-    ghost = sum(local) + 3 * max(local)
+    exchanged = [_exchanged_width(block) for block in blocks]
+
+    # An owned atom keeps every block's output and every contraction's input. A ghost keeps what it was sent.
+    owned = sum(outputs) + sum(width(spec.inputs) for spec in contractions)
+    ghost = sum(exchanged)
+    # In use are the gradient of one output, and the exchanged features with their gradient and their buffers.
+    owned += max(outputs) + 2 * max(exchanged)
+    ghost += 3 * max(exchanged)
     if fused:
         return Footprint(owned, ghost, edge=0)
+
+    # With plain kernels, autograd also keeps the summed messages, a contraction's terms after each of its usual three
+    # factors, and each atom's copy of the matrices that depend on its element. The last are counted by half.
     owned += sum(width(block.convolution.messages) for block in blocks)
-    owned += sum(3 * len(spec.terms) * spec.channels for spec in products)
-    by_element = [linear for linear in network.modules() if isinstance(linear, Linear) and linear.slots is not None]
-    owned += sum(matrix[0].numel() for linear in by_element for matrix in linear.matrices) // 2
-    return Footprint(2 * owned, ghost, sum(plain_values_per_edge(block.convolution) for block in blocks))
+    owned += sum(3 * len(spec.terms) * spec.channels for spec in contractions)
+    owned += _values_by_element(network) // 2
+    edge = sum(plain_values_per_edge(block.convolution) for block in blocks)
+    return Footprint(2 * owned, ghost, edge)  # doubled for gradients and temporaries
+
+
+def _exchanged_width(block: Interaction) -> int:
+    """Return how many reals of each ghost the block needs. A first block needs only the ghosts' elements."""
+    if isinstance(block.entry, nn.Embedding):
+        return 0
+    return width(block.convolution.inputs)
+
+
+def _values_by_element(network: nn.Module) -> int:
+    """Return how many weights one element has in all the linear maps that differ between elements."""
+    count = 0
+    for module in network.modules():
+        if isinstance(module, Linear) and module.slots is not None:
+            count += sum(stack[0].numel() for stack in module.matrices)
+    return count

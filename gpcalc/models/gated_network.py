@@ -11,28 +11,47 @@ from gpcalc.nn.equivariant.perceptron import Perceptron
 
 
 class GatedNetwork(nn.Module):
+    """An atom's energy is perceptron(readout(features after all blocks)) · scale + shift.
+
+    Args:
+        cutoff: The longest edge, in Å.
+        elements: The atomic numbers that the network knows.
+        blocks: The first embeds the elements. Each of the others begins with the gate of the one before it.
+        readout: It applies the last block's gate, and gives [owned, 1] unless a perceptron follows.
+        scale: [atomic number], eV.
+        shift: [atomic number], eV.
+        perceptron: What turns the readout's columns into one, if it has several.
+    """
+
     def __init__(
         self,
         cutoff: float,
         elements: Sequence[int],
         blocks: Sequence[Interaction],
         readout: Readout,
-        scale: Tensor,  # [atomic number]
-        shift: Tensor,  # [atomic number], eV
-        perceptron: Perceptron | None = None,  # after the readout
+        scale: Tensor,
+        shift: Tensor,
+        perceptron: Perceptron | None = None,
     ) -> None:
         super().__init__()
-        self.cutoff, self.elements = cutoff, tuple(elements)
-        self.blocks, self.readout, self.perceptron = nn.ModuleList(blocks), readout, perceptron
-        # Plain attributes, so that they stay float64 whatever the network's dtype.
-        self.scale, self.shift = scale.double(), shift.double()
+        self.cutoff = cutoff
+        self.elements = tuple(elements)
+        self.blocks = nn.ModuleList(blocks)
+        self.readout = readout
+        self.perceptron = perceptron
+        # These are plain attributes, so that they stay float64 whatever the network's dtype.
+        self.scale = scale.double()
+        self.shift = shift.double()
 
     def forward(self, graph: Graph) -> Tensor:
+        """Return the owned atoms' energies in eV, in float64."""
         features = None
         for block in self.blocks:
             features = block(graph, features)
-        output, numbers = self.readout(graph, features), graph.numbers[: graph.owned]
-        output = output if self.perceptron is None else self.perceptron(output)
+        output = self.readout(graph, features)
+        if self.perceptron is not None:
+            output = self.perceptron(output)
+        numbers = graph.numbers[: graph.owned]
         return output[:, 0] * self.scale[numbers] + self.shift[numbers]
 
     def footprint(self, fused: bool) -> Footprint:

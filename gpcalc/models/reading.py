@@ -76,3 +76,8 @@ def element_slots(indices: Mapping[int, int]) -> Tensor:
     slots = torch.zeros(ATOMIC_NUMBERS, dtype=torch.int64)
     slots[list(indices)] = torch.tensor(list(indices.values()))
     return slots
+
+
+def not_implemented(feature: str) -> ModelError:
+    """Return the error for a file that uses a feature which its reader knows of, but cannot build."""
+    return ModelError(f"it uses {feature}, which gpcalc does not implement")

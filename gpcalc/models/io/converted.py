@@ -1,6 +1,14 @@
-"""gpcalc's model file: safetensors, with a checkpoint's contents as its family's reader takes them, and no pickle.
+"""gpcalc's own model file: safetensors, with a checkpoint's contents as its family's reader takes them, and no pickle.
 
-The contents are a JSON tree in the metadata. Whatever JSON cannot hold is an object with one key that names its kind.
+The contents are a JSON tree in the metadata. None, booleans, numbers, strings and lists stand for themselves. Anything
+else is an object with one key, which names its kind:
+
+    {"tuple": [item, ...]}
+    {"dict": [[key, value], ...]}           since keys need not be strings
+    {"tensor": name}                        the file's tensor of that name
+    {"bytes": name}                         likewise, stored as uint8
+    {"record": [origin, arguments, state]}  a `Record`
+    {"name": text}                          a class or a function, or anything that no reader looks at
 """
 
 import json
@@ -13,70 +21,86 @@ from torch import Tensor
 
 from gpcalc.catalogue.converted import FORMAT, VERSION, converted_header
 from gpcalc.errors import ModelError
-from gpcalc.models.io.inert import Record, record_class
-
-
-class _Encoder:
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
-
-    def _stored(self, values: Tensor) -> str:
-        name = str(len(self.tensors))
-        self.tensors[name] = values.detach().clone(memory_format=torch.contiguous_format)
-        return name
-
-    def __call__(self, value: Any) -> Any:
-        match value:
-            case None | bool() | int() | float() | str():
-                return value
-            case list():
-                return [self(item) for item in value]
-            case tuple():
-                return {"tuple": self(list(value))}
-            case dict():
-                return {"dict": [[self(key), self(item)] for key, item in value.items()]}
-            case Tensor():
-                return {"tensor": self._stored(value)}
-            case np.generic() | np.ndarray():
-                return self(value.tolist())
-            case bytes():
-                return {"bytes": self._stored(torch.from_numpy(np.frombuffer(value, np.uint8).copy()))}
-            case Record():
-                return {"record": [value.origin, self(list(value.arguments)), self(value.state)]}
-            case type() if issubclass(value, Record):
-                return {"name": value.origin}
-        return {"name": str(value)}  # such as the device that it was trained on; no reader looks at these
-
-
-def _decoded(node: Any, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(node, list):
-        return [_decoded(item, tensors) for item in node]
-    if not isinstance(node, dict):
-        return node
-    ((kind, body),) = node.items()
-    if kind in ("tensor", "bytes"):
-        return tensors[body] if kind == "tensor" else tensors[body].numpy().tobytes()
-    if kind == "name":
-        return record_class(body)
-    parts = _decoded(body, tensors)
-    if kind == "record":
-        record = record_class(parts[0])(*parts[1])
-        record.state = parts[2]
-        return record
-    return {"tuple": tuple, "dict": dict}[kind](parts)
+from gpcalc.models.io.record import Record, record_class
 
 
 def write_converted(family: str, contents: Any, origin: str) -> bytes:
-    encoder = _Encoder()
-    metadata = {"format": FORMAT, "version": str(VERSION), "family": family, "origin": origin}
-    metadata["contents"] = json.dumps(encoder(contents), separators=(",", ":"))
-    return safetensors.torch.save(encoder.tensors, metadata)
+    """Return the file. `origin` is the model's name in the catalogue, and empty if it has none."""
+    tensors: dict[str, Tensor] = {}
+    tree = _encode(contents, tensors)
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "family": family,
+        "origin": origin,
+        "contents": json.dumps(tree, separators=(",", ":")),
+    }
+    return safetensors.torch.save(tensors, metadata)
 
 
 def read_converted(content: bytes) -> tuple[str, Any]:
-    """The family, and the contents."""
+    """Return the key of the model's family, and its contents."""
     header = converted_header(content)
     try:
-        return header["family"], _decoded(json.loads(header["contents"]), safetensors.torch.load(content))
+        tensors = safetensors.torch.load(content)
+        return header["family"], _decode(json.loads(header["contents"]), tensors)
     except Exception as error:  # damaged bytes can fail in any way
         raise ModelError("it is a truncated or damaged safetensors file") from error
+
+
+def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Return the JSON tree for `value`, and add the tensors that it refers to to `tensors`."""
+    match value:
+        case None | bool() | int() | float() | str():
+            return value
+        case list():
+            return [_encode(item, tensors) for item in value]
+        case tuple():
+            return {"tuple": _encode(list(value), tensors)}
+        case dict():
+            return {"dict": [[_encode(key, tensors), _encode(item, tensors)] for key, item in value.items()]}
+        case Tensor():
+            return {"tensor": _store(value, tensors)}
+        case np.generic() | np.ndarray():
+            return _encode(value.tolist(), tensors)
+        case bytes():
+            as_tensor = torch.from_numpy(np.frombuffer(value, np.uint8).copy())
+            return {"bytes": _store(as_tensor, tensors)}
+        case Record():
+            return {"record": _encode([value.origin, list(value.arguments), value.state], tensors)}
+        case type() if issubclass(value, Record):
+            return {"name": value.origin}
+    return {"name": str(value)}  # such as the device that the model was trained on
+
+
+def _store(values: Tensor, tensors: dict[str, Tensor]) -> str:
+    """Add a copy to `tensors`, since safetensors refuses views and shared memory, and return its name."""
+    name = str(len(tensors))
+    tensors[name] = values.detach().clone(memory_format=torch.contiguous_format)
+    return name
+
+
+def _decode(node: Any, tensors: dict[str, Tensor]) -> Any:
+    """Return the value that a JSON tree stands for."""
+    if isinstance(node, list):
+        return [_decode(item, tensors) for item in node]
+    if not isinstance(node, dict):
+        return node
+    [(kind, body)] = node.items()
+    match kind:
+        case "tuple":
+            return tuple(_decode(body, tensors))
+        case "dict":
+            return dict(_decode(body, tensors))
+        case "tensor":
+            return tensors[body]
+        case "bytes":
+            return tensors[body].numpy().tobytes()
+        case "record":
+            origin, arguments, state = _decode(body, tensors)
+            record = record_class(origin)(*arguments)
+            record.state = state
+            return record
+        case "name":
+            return record_class(body)
+    raise ValueError(f"{kind!r} is no kind of value")

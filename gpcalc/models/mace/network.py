@@ -12,44 +12,68 @@ from gpcalc.nn.equivariant.perceptron import Perceptron
 from gpcalc.nn.equivariant.repulsion import Repulsion
 
 _TABLE_BUDGET = 220e6  # bytes, for all blocks' radial tables
-_STRICTNESS = 4.0  # in float64; the product basis cubes the messages, and so magnifies their errors
+# In float64 the tables are this many times more exact than other families', because the product basis cubes the
+# messages, and so magnifies their errors.
+_STRICTNESS = 4.0
 
 
 class Mace(nn.Module):
+    """An atom's energy is scale · (repulsion + Σ_blocks readout(the block's scalars)) + shift.
+
+    Args:
+        cutoff: The longest edge, in Å.
+        elements: The atomic numbers that the network knows.
+        blocks: The interactions, each with its product basis.
+        readouts: By the index of the block whose scalars they read. A block need not have one.
+        densities: It gives [owned, blocks]. A block's messages are divided by one plus its column.
+        repulsion: Of close pairs.
+        scale: The same for all elements.
+        shift: [atomic number], eV.
+    """
+
     def __init__(
         self,
         cutoff: float,
         elements: Sequence[int],
         blocks: Sequence[Interaction],
-        readouts: dict[int, Perceptron],  # of a block's scalars, by its index
-        densities: Interaction | None,  # one column for each block, whose messages are divided by one plus it
+        readouts: dict[int, Perceptron],
+        densities: Interaction | None,
         repulsion: Repulsion | None,
         scale: float,
-        shift: Tensor,  # [atomic number], eV
+        shift: Tensor,
     ) -> None:
         super().__init__()
-        self.cutoff, self.elements = cutoff, tuple(elements)
-        self.blocks, self.densities, self.repulsion = nn.ModuleList(blocks), densities, repulsion
+        self.cutoff = cutoff
+        self.elements = tuple(elements)
+        self.blocks = nn.ModuleList(blocks)
+        self.densities = densities
+        self.repulsion = repulsion
         self.readouts = nn.ModuleDict({str(index): readout for index, readout in readouts.items()})
-        self.scale, self.shift = scale, shift.double()  # a plain attribute stays float64
-        self._channels = [block.skip.spec.outputs[0].channels for block in blocks]
-        weights = [block.radial.perceptron.matrices[-1].shape[1] for block in blocks]
-        for block, count in zip(blocks, weights, strict=True):
-            block.table_limits = TableLimits(_TABLE_BUDGET * count / sum(weights), _STRICTNESS)
+        self.scale = scale
+        self.shift = shift.double()  # a plain attribute stays float64
+        self._scalar_channels = [block.skip.spec.outputs[0].channels for block in blocks]
+
+        # A block's share of the budget is its share of the radial weights.
+        radial_weights = [block.radial.perceptron.matrices[-1].shape[1] for block in blocks]
+        for block, count in zip(blocks, radial_weights, strict=True):
+            block.table_limits = TableLimits(_TABLE_BUDGET * count / sum(radial_weights), strictness=_STRICTNESS)
         if densities is not None:
             densities.table_limits = TableLimits(strictness=_STRICTNESS)
 
     def forward(self, graph: Graph) -> Tensor:
-        # The repulsion picks its edges, which waits for a GPU, so it comes before the layers.
+        """Return the owned atoms' energies in eV, in float64."""
+        # Picking the repulsion's edges waits for all that a GPU has queued, so it comes before the layers.
         energies = self.shift.new_zeros(graph.owned) if self.repulsion is None else self.repulsion(graph)
-        multipliers = graph.vectors.new_ones(graph.owned, len(self.blocks))
-        if self.densities is not None:
+        if self.densities is None:
+            multipliers = graph.vectors.new_ones(graph.owned, len(self.blocks))
+        else:
             multipliers = 1 / (1 + self.densities(graph))
+
         features = None
         for index, block in enumerate(self.blocks):
             features = block(graph, features, multipliers[:, index])
             if str(index) in self.readouts:
-                scalars = features[:, : self._channels[index]]
+                scalars = features[:, : self._scalar_channels[index]]
                 energies = energies + self.readouts[str(index)](scalars)[:, 0]
         return self.scale * energies + self.shift[graph.numbers[: graph.owned]]
 

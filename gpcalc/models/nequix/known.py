@@ -12,10 +12,11 @@ _OF_TRAINING = """
     grad_clip_norm learning_rate log_every loss_type max_n_edges max_n_nodes mlp_init_scale n_epochs optimizer
     readout_initialization resume_from seed val_every warmup_epochs warmup_factor weight_decay
 """
-_KNOWN = {*_OF_THE_NETWORK.split(), *_OF_TRAINING.split()}
+_KNOWN = set(_OF_THE_NETWORK.split()) | set(_OF_TRAINING.split())
 _ALSO_OF_TRAINING = re.compile(r"\w+_(dir|frac|path)|wandb\w*|(extra_)?(energy|force|hessian|stress)_weight")
 
 
 def unknown_options(contents: dict[str, Any]) -> list[str]:
+    """Describe the options in the file that the reader does not know."""
     names = [name for name in contents["config"] if name not in _KNOWN and not _ALSO_OF_TRAINING.fullmatch(name)]
     return [f"the Nequix option {name}" for name in sorted(names)]

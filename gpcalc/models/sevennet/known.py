@@ -18,9 +18,10 @@ _OF_TRAINING = """
     random_seed rank rehearsal scheduler scheduler_param skip_output_until structure_list use_testset use_weight
     world_size
 """
-_KNOWN = {*DEFAULTS, *_IMPLIED.split(), *_OF_TRAINING.split()}
+_KNOWN = set(DEFAULTS) | set(_IMPLIED.split()) | set(_OF_TRAINING.split())
 _ALSO_OF_TRAINING = re.compile(r"(data|load|save|train)_\w+|\w+_(cp|loss_weight)")
-_INNER = {
+# Some options are dicts. These are the keys that each may have.
+_INNER_KEYS = {
     "act_gate": {"e", "o"},
     "act_scalar": {"e", "o"},
     "cutoff_function": {"cutoff_function_name", "cutoff_on", "poly_cut_p_value"},
@@ -28,8 +29,11 @@ _INNER = {
 }
 
 
-def unknown_options(checkpoint: dict[str, Any]) -> list[str]:
-    config = checkpoint["config"]
+def unknown_options(contents: dict[str, Any]) -> list[str]:
+    """Describe the options in the checkpoint that the reader does not know."""
+    config = contents["config"]
     names = [name for name in config if name not in _KNOWN and not _ALSO_OF_TRAINING.fullmatch(name)]
-    names += [f"{outer}.{name}" for outer, known in _INNER.items() for name in config.get(outer, {}).keys() - known]
+    for option, known_keys in _INNER_KEYS.items():
+        unknown_keys = config.get(option, {}).keys() - known_keys
+        names += [f"{option}.{key}" for key in unknown_keys]
     return [f"the SevenNet option {name}" for name in sorted(names)]

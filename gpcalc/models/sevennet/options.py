@@ -5,6 +5,7 @@ from typing import Any
 
 from gpcalc.errors import ModelError
 from gpcalc.kernels.ops.gate import GATE_FUNCTIONS, Activation
+from gpcalc.models.reading import not_implemented
 from gpcalc.nn.equivariant.radial import Envelope, PolynomialEnvelope, XplorEnvelope
 
 # e3nn scales activations to unit second moment by a seeded Monte Carlo estimate, not the exact integral.
@@ -51,16 +52,20 @@ DEFAULTS = {
     "weight_nn_hidden_neurons": [64, 64],
 }
 
+# gpcalc implements only one value of each of these.
 _ONLY_VALUE = {"_model_type": "E3_equivariant_model", "interaction_type": "nequip", "optimize_by_reduce": True}
 
 
 def _refusal(option: str, value: object) -> ModelError:
-    return ModelError(f"it uses the SevenNet option {option}={value!r}, which gpcalc does not implement")
+    return not_implemented(f"the SevenNet option {option}={value!r}")
 
 
 class Options:
+    """The options, read as `options["name"]`. The methods turn some into gpcalc's terms, or refuse their values."""
+
     def __init__(self, config: dict[str, Any]) -> None:
         version = tuple(int(part) for part in re.findall(r"\d+", config["version"])[:3])
+        # The option to normalise the harmonics came with release 0.10. Earlier files have unnormalised ones.
         self._config = DEFAULTS | {"_normalize_sph": version >= (0, 10)} | config
         # Later releases order the radial weights by output irrep, earlier ones by input.
         self.sorted_paths = version >= (0, 11) and config["version"] != "0.11.0.dev0"
@@ -77,10 +82,13 @@ class Options:
         return self._config[option]
 
     def max_degree(self, option: str) -> int:
+        """Return "lmax_edge" or "lmax_node", for either of which "lmax" stands in unless it is positive."""
         return self[option] if self[option] > 0 else self["lmax"]
 
     def envelope(self) -> Envelope:
-        settings, cutoff = self["cutoff_function"], float(self["cutoff"])
+        """Return the function that fades an edge out at the cutoff."""
+        settings = self["cutoff_function"]
+        cutoff = float(self["cutoff"])
         if settings["cutoff_function_name"] == "poly_cut":
             return PolynomialEnvelope(cutoff, settings.get("poly_cut_p_value", 6))
         if settings["cutoff_function_name"] == "XPLOR":
@@ -88,6 +96,7 @@ class Options:
         raise _refusal("cutoff_function", settings)
 
     def self_connection(self, layer: int) -> str:
+        """Return the kind of a block's skip: "linear" for one linear map, or "nequip" for one for each element."""
         kinds = self["self_connection_type"]
         kind = kinds if isinstance(kinds, str) else kinds[layer]
         if kind not in ("linear", "nequip"):
@@ -95,12 +104,15 @@ class Options:
         return kind
 
     def activation(self, option: str) -> Activation:
+        """Return the activation of a perceptron."""
         name = self[option]
-        if name not in _NORMALISERS or (option, name) == ("act_radial", "relu"):  # a spline cannot follow its kinks
+        has_radial_kinks = option == "act_radial" and name == "relu"  # a spline cannot follow those
+        if name not in _NORMALISERS or has_radial_kinks:
             raise _refusal(option, name)
         return Activation(name, _NORMALISERS[name])
 
     def gate_activation(self, option: str, parity: int) -> Activation:
+        """Return the activation that a gate applies to even scalars, for a parity of 1, or to odd ones."""
         name = self[option]["e" if parity == 1 else "o"]
         if name not in GATE_FUNCTIONS:
             raise _refusal(option, self[option])

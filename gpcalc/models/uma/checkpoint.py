@@ -1,4 +1,8 @@
-"""Have fairchem's loader build the network from contents that are already read and checked."""
+"""Have fairchem's loader build the network from contents that are already read.
+
+gpcalc's "head" is what fairchem calls a data set, such as "omat". fairchem's "task" is one property of a data set, such
+as its energy, and fairchem's "head" is the module that predicts it.
+"""
 
 import contextlib
 import importlib.metadata
@@ -15,8 +19,32 @@ from gpcalc.models.uma.contents import check_targets
 from gpcalc.models.uma.network import Output, Uma
 
 SUPPORTED_RELEASE = "2.24"  # gpcalc calls the layers inside fairchem's blocks, which change between releases
-# Checkpointing, graphs and fast paths are gpcalc's business here. None of these changes the result.
+# gpcalc does its own recomputing, so fairchem's checkpointing and fast paths are off. None of this changes the result.
 _OVERRIDES = {"activation_checkpointing": False, "use_quaternion_wigner": True, "execution_mode": "general"}
+
+
+def build_uma(contents: dict[str, Any], options: ReaderOptions) -> Uma:
+    """Return the network for one data set, in the dtype that was asked for.
+
+    The constants that the file does not hold are computed in that dtype too, as in fairchem's own predictor.
+    """
+    _check_release()
+    config = contents["model_config"]
+    tasks = contents["tasks_config"]
+    if not options.trust:
+        check_targets([config, tasks])
+    datasets = _datasets_with_energies(tasks)
+    dataset = datasets[choose_head(options.head, datasets)]
+    if config["backbone"].get("direct_forces", True):
+        raise ModelError("it predicts forces directly, and gpcalc runs only models whose forces are gradients")
+
+    with _default_dtype(options.dtype):
+        # The weights may be gigabytes, so they leave the contents, and are freed once the model has copied them.
+        model = _load_with_fairchem(config, contents.pop("ema_state_dict"))
+        model = model.to(options.dtype).eval().requires_grad_(False)
+    with _default_dtype(torch.float64):
+        output = _output(model, dataset, tasks)
+    return Uma(model.backbone, output, dataset, knows_lone_atoms=model.supports_single_atoms)
 
 
 def _check_release() -> None:
@@ -38,36 +66,34 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def build_uma(contents: dict[str, Any], options: ReaderOptions) -> Uma:
-    """Constants that the file does not hold are computed in `dtype`, as in fairchem's own predictor."""
-    _check_release()
-    config, tasks = contents["model_config"], contents["tasks_config"]
-    if not options.trust:
-        check_targets([config, tasks])
-    names = list(dict.fromkeys(name for task in tasks if task["property"] == "energy" for name in task["datasets"]))
-    task_name = names[choose_head(options.head, names)]
-    own = {task["property"]: task for task in tasks if task_name in task["datasets"]}
-    if config["backbone"].get("direct_forces", True):
-        raise ModelError("it predicts forces directly, and gpcalc runs only models whose forces are gradients")
-    with _default_dtype(options.dtype):
-        model = _build(config, contents.pop("ema_state_dict")).to(options.dtype).eval().requires_grad_(False)
-    with _default_dtype(torch.float64):
-        output = _output(model, task_name, own)
-    return Uma(model.backbone, output, task_name, model.supports_single_atoms)
+def _datasets_with_energies(tasks: Any) -> list[str]:
+    """Return their names, each once, in the file's order."""
+    names: list[str] = []
+    for task in tasks:
+        if task["property"] == "energy":
+            names += task["datasets"]
+    return list(dict.fromkeys(names))
 
 
-def _build(config: Any, averaged: dict[str, Tensor]) -> Any:
+def _load_with_fairchem(config: Any, averaged_weights: dict[str, Tensor]) -> Any:
+    """Return fairchem's model, which is a backbone and its heads."""
     from fairchem.core.models.uma.escn_md import eSCNMDBackbone
     from fairchem.core.units.mlip_unit.api.inference import MLIPInferenceCheckpoint
     from fairchem.core.units.mlip_unit.utils import load_inference_model
     from hydra.errors import InstantiationException
 
-    # Inference uses the averaged weights. Handed over as the only ones, they spare a copy of the whole model.
-    weights = {re.sub(r"^(module\.)+", "", name): values for name, values in averaged.items() if name != "n_averaged"}
-    overrides = _OVERRIDES | ({"moe_layer_type": "pytorch"} if "moe_layer_type" in config["backbone"] else {})
-    preloaded = MLIPInferenceCheckpoint(config, weights, {}, {})
+    # Inference uses the averaged weights. Handed over as the only ones, they spare a copy of the whole model. Their
+    # names start with "module." once for each wrapper that the model was trained in.
+    weights = {}
+    for name, values in averaged_weights.items():
+        if name != "n_averaged":
+            weights[re.sub(r"^(module\.)+", "", name)] = values
+    overrides = dict(_OVERRIDES)
+    if "moe_layer_type" in config["backbone"]:
+        overrides["moe_layer_type"] = "pytorch"
+    checkpoint = MLIPInferenceCheckpoint(config, weights, {}, {})
     try:
-        model, _ = load_inference_model("this file", {"backbone": overrides}, preloaded_checkpoint=preloaded)
+        model, _ = load_inference_model("this file", {"backbone": overrides}, preloaded_checkpoint=checkpoint)
     except InstantiationException as error:
         raise ModelError(f"fairchem cannot build it: {error}") from error
     if type(model.backbone).forward is not eSCNMDBackbone.forward:
@@ -75,31 +101,43 @@ def _build(config: Any, averaged: dict[str, Tensor]) -> Any:
     return model
 
 
-def _energy_head(model: Any, task_name: str, key: str) -> tuple[nn.Module, int | None]:
-    """The layers that give the output `key`, and which of their experts, if they have one for each task."""
-    from fairchem.core.models.uma.escn_md import Linear_Energy_Head, MLP_EFS_Head
-
-    for name, outer in model.output_heads.items():
-        head, prefix = getattr(outer, "head", outer), getattr(outer, "prefix", None)
-        own_key = f"{prefix}_energy" if prefix else "energy"
-        gives = task_name in outer.dataset_names if head is not outer else own_key == key
-        if hasattr(head, "energy_block") and (gives if model.pass_through_head_outputs else name == key):
-            if type(head).forward not in (MLP_EFS_Head.forward, Linear_Energy_Head.forward) or head.reduce != "sum":
-                raise ModelError(
-                    f"its head is a {type(head).__name__} with reduce={head.reduce!r}, not a sum over atoms"
-                )
-            return head.energy_block, getattr(outer, "dataset_name_to_exp", {}).get(task_name)
-    raise ModelError(f"none of its heads gives {key}")
-
-
-def _output(model: Any, task_name: str, tasks: dict[str, Any]) -> Output:
+def _output(model: Any, dataset: str, tasks: Any) -> Output:
+    """Return what turns the backbone's last features into the data set's energies in eV."""
     from hydra.utils import instantiate
 
-    normalisers = {name: instantiate(task["normalizer"]) for name, task in tasks.items()}
-    scale, offset = float(normalisers["energy"].rmsd), float(normalisers["energy"].mean)
+    own_tasks = {task["property"]: task for task in tasks if dataset in task["datasets"]}
+    normalisers = {name: instantiate(task["normalizer"]) for name, task in own_tasks.items()}
+    scale = float(normalisers["energy"].rmsd)
+    offset = float(normalisers["energy"].mean)
     for name in normalisers.keys() & {"forces", "stress"}:
-        if (float(normalisers[name].rmsd), float(normalisers[name].mean)) != (scale, 0):
+        if float(normalisers[name].rmsd) != scale or float(normalisers[name].mean) != 0:
             raise ModelError(f"its normaliser for {name} differs from the energy's, so they are not its gradient")
-    references = instantiate(tasks["energy"].get("element_references"))
+    references = instantiate(own_tasks["energy"].get("element_references"))
     shift = torch.zeros(model.backbone.max_num_elements) if references is None else references.element_references
-    return Output(*_energy_head(model, task_name, tasks["energy"]["name"]), scale, offset, shift.double())
+    layers, expert = _energy_layers(model, dataset, key=own_tasks["energy"]["name"])
+    return Output(layers=layers, expert=expert, scale=scale, offset=offset, shift=shift.double())
+
+
+def _energy_layers(model: Any, dataset: str, key: str) -> tuple[nn.Module, int | None]:
+    """Return the layers that give the output called `key`, and the data set's expert if each has its own in them."""
+    from fairchem.core.models.uma.escn_md import Linear_Energy_Head, MLP_EFS_Head
+
+    for name, wrapper in model.output_heads.items():
+        head = getattr(wrapper, "head", wrapper)  # only a head that serves several data sets has a wrapper
+        if not hasattr(head, "energy_block"):
+            continue
+        # fairchem names an output in one of three ways.
+        if not model.pass_through_head_outputs:
+            gives_key = name == key
+        elif head is not wrapper:
+            gives_key = dataset in wrapper.dataset_names
+        else:
+            prefix = getattr(head, "prefix", None)
+            gives_key = key == (f"{prefix}_energy" if prefix else "energy")
+        if not gives_key:
+            continue
+        if type(head).forward not in (MLP_EFS_Head.forward, Linear_Energy_Head.forward) or head.reduce != "sum":
+            raise ModelError(f"its head is a {type(head).__name__} with reduce={head.reduce!r}, not a sum over atoms")
+        experts = getattr(wrapper, "dataset_name_to_exp", {})
+        return head.energy_block, experts.get(dataset)
+    raise ModelError(f"none of its heads gives {key}")

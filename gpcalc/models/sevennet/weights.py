@@ -1,0 +1,52 @@
+"""A SevenNet checkpoint's tensors by name, and the check that the reader has used them all."""
+
+import math
+
+from torch import Tensor
+
+from gpcalc.errors import ModelError
+from gpcalc.models.reading import finite
+
+# What early releases of `sevenn` had in their names, and what later ones have. They are replaced in this order.
+_OLD_NAMES = {
+    "EdgeEmbedding": "edge_embedding",
+    "reducing nn input to hidden": "reduce_input_to_hidden",
+    "reducing nn hidden to energy": "reduce_hidden_to_energy",
+    "denumerator": "denominator",
+    " ": "_",
+}
+
+
+class Weights:
+    """Hands out float64 copies of the tensors, and remembers which have not been taken."""
+
+    def __init__(self, state_dict: dict[str, Tensor]) -> None:
+        self._tensors = {_current_name(name): values for name, values in state_dict.items()}
+        # e3nn also stores empty placeholders, and masks that only say which outputs have any path.
+        self._untaken = {
+            name for name, values in self._tensors.items() if values.numel() > 0 and "output_mask" not in name
+        }
+
+    def take(self, name: str) -> Tensor:
+        self._untaken.discard(name)
+        return finite(name, self._tensors[name])
+
+    def take_in_parts(self, name: str, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+        """Cut a flat tensor into parts of these shapes, since e3nn stores all matrices of a layer end to end."""
+        parts = self.take(name).split([math.prod(shape) for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def take_all_under(self, prefix: str) -> dict[str, Tensor]:
+        """Return the tensors whose names start with `prefix`, by the rest of their names."""
+        return {name.removeprefix(prefix): self.take(name) for name in self._tensors if name.startswith(prefix)}
+
+    def check_all_taken(self) -> None:
+        """Refuse a file with weights left over, since they belong to something that gpcalc does not compute."""
+        if self._untaken:
+            raise ModelError(f"it holds weights that gpcalc would not use: {', '.join(sorted(self._untaken))}")
+
+
+def _current_name(name: str) -> str:
+    for old, new in _OLD_NAMES.items():
+        name = name.replace(old, new)
+    return name
