@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from gpcalc.catalogue.source import resolve_model
 from gpcalc.kernels.gpu.attention import generate_attention, generate_attention_reverse
 from gpcalc.kernels.gpu.compiler import OPTIONS, Kernel
-from gpcalc.kernels.gpu.contraction import generate_contraction
+from gpcalc.kernels.gpu.contraction import generate_contraction, generate_contraction_reverse
 from gpcalc.kernels.gpu.convolution import generate_convolution, generate_convolution_reverse, generate_records
 from gpcalc.kernels.gpu.pairs import generate_pair_sum
 from gpcalc.kernels.ops.attention import AttentionSpec
@@ -62,8 +62,8 @@ def kernels_of(model, dtype):
         for reverse in (False, True):
             wanted[generate_records, spec.max_degree, order, reverse] = "edge records"
     for contraction in (layer for layer in model.modules() if isinstance(layer, Contraction)):
-        wanted[generate_contraction, contraction.spec, False] = "contraction"
-        wanted[generate_contraction, contraction.spec, True] = "contraction reverse"
+        wanted[generate_contraction, contraction.spec] = "contraction"
+        wanted[generate_contraction_reverse, contraction.spec] = "contraction reverse"
     return [(name, Kernel(generator, dtype, description, False)) for (generator, *description), name in wanted.items()]
 
 

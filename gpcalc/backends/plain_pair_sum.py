@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpcalc.backends.columns import expand_runs
 from gpcalc.kernels.expression import Expr, symbol, walk
-from gpcalc.kernels.ops.convolution import VECTOR
+from gpcalc.kernels.ops.harmonics import VECTOR
 from gpcalc.kernels.ops.pairs import INSIDE, SQUARE, PairSum
 
 PLAIN_LANES = 32  # receivers in a group

@@ -15,6 +15,8 @@ from functools import cache
 
 @dataclass(frozen=True, eq=False)
 class Expr:
+    """One node of an expression. Make them with `symbol`, `constant`, `apply`, `total` and the operators."""
+
     op: str  # constant, symbol, add (any number of terms), mul, or a key of _SLOPES
     args: tuple[Expr, ...]
     value: float  # of a constant
@@ -40,6 +42,7 @@ class Expr:
 
 @cache
 def _node(op: str, args: tuple[Expr, ...] = (), value: float = 0.0, kind: str = "", index: int = 0) -> Expr:
+    """The cache is what makes equal expressions the same object."""
     kinds = frozenset([kind] if kind else []).union(*(arg.kinds for arg in args))
     return Expr(op, args, value, kind, index, kinds)
 
@@ -49,10 +52,12 @@ def constant(value: float) -> Expr:
     return _node("constant", value=float(f"{value:.15g}") + 0.0)
 
 
-ZERO, ONE = constant(0), constant(1)
+ZERO = constant(0)
+ONE = constant(1)
 
 
 def symbol(kind: str, index: int = 0) -> Expr:
+    """An input of an expression. A printer is told how to load each one."""
     return _node("symbol", kind=kind, index=index)
 
 
@@ -61,6 +66,7 @@ def _lift(value: Expr | float) -> Expr:
 
 
 def _product(left: Expr, right: Expr) -> Expr:
+    """A constant goes to the left, and factors of zero and one vanish."""
     if right.op == "constant":
         left, right = right, left
     if left.op == "constant":
@@ -74,14 +80,33 @@ def _product(left: Expr, right: Expr) -> Expr:
 
 
 def total(terms: Iterable[Expr]) -> Expr:
+    """The sum of `terms`, which a printer adds up in this order."""
     kept = tuple(term for term in terms if term is not ZERO)
-    return _node("add", kept) if len(kept) > 1 else kept[0] if kept else ZERO
+    if not kept:
+        return ZERO
+    if len(kept) == 1:
+        return kept[0]
+    return _node("add", kept)
+
+
+def summands(node: Expr) -> tuple[Expr, ...]:
+    """The inverse of `total`."""
+    return node.args if node.op == "add" else (node,)
+
+
+def product(factors: Iterable[Expr]) -> Expr:
+    result = ONE
+    for factor in factors:
+        result = result * factor
+    return result
 
 
 def apply(function: str, argument: Expr) -> Expr:
+    """One of the functions in `_SLOPES`."""
     return _node(function, (argument,))
 
 
+# Each function's derivative, in terms of its result.
 _SLOPES = {
     "exp": lambda result: result,
     "reciprocal": lambda result: -1.0 * result * result,
@@ -114,11 +139,14 @@ def digest(roots: Sequence[Expr]) -> str:
 
 
 def gradient(root: Expr, inputs: Sequence[Expr]) -> list[Expr]:
-    """d root / d input for each input, by reverse accumulation."""
+    """The derivative of `root` with respect to each input, by reverse accumulation.
+
+    Nodes are visited users first. Each adds up what its users passed to it, and passes that on to its arguments.
+    """
     pending: defaultdict[Expr, list[Expr]] = defaultdict(list, {root: [ONE]})
-    adjoints = {}
+    gradients = {}
     for node in reversed(walk([root])):
-        adjoint = adjoints[node] = total(pending[node])
+        gradients[node] = total(pending[node])
         for position, arg in enumerate(node.args):
             if node.op == "add":
                 slope = ONE
@@ -126,8 +154,8 @@ def gradient(root: Expr, inputs: Sequence[Expr]) -> list[Expr]:
                 slope = node.args[1 - position]
             else:
                 slope = _SLOPES[node.op](node)
-            pending[arg].append(adjoint * slope)
-    return [adjoints.get(item, ZERO) for item in inputs]
+            pending[arg].append(gradients[node] * slope)
+    return [gradients.get(item, ZERO) for item in inputs]
 
 
 Polynomial = list[tuple[float, tuple[Expr, ...]]]  # a sum of coefficient × product of symbols
@@ -139,27 +167,23 @@ def factorise(polynomial: Polynomial, levels: Sequence[tuple[str, ...]]) -> Expr
     What is left innermost depends on few inputs, so a printer can lift it out of its loops.
     """
     if not levels:
-        return total(coefficient * _monomial(factors) for coefficient, factors in polynomial)
+        return total(coefficient * product(factors) for coefficient, factors in polynomial)
     groups: defaultdict[Expr, Polynomial] = defaultdict(list)
     for coefficient, factors in polynomial:
-        outer = _monomial([factor for factor in factors if factor.kind in levels[0]])
-        groups[outer].append((coefficient, tuple(f for f in factors if f.kind not in levels[0])))
+        outer = product([factor for factor in factors if factor.kind in levels[0]])
+        groups[outer].append((coefficient, tuple(factor for factor in factors if factor.kind not in levels[0])))
     return total(outer * factorise(inner, levels[1:]) for outer, inner in groups.items())
 
 
-def _monomial(factors: Sequence[Expr]) -> Expr:
-    result = ONE
-    for factor in factors:
-        result = result * factor
-    return result
-
-
 def invariants(roots: Iterable[Expr], kinds: set[str]) -> list[Expr]:
-    """The largest sub-expressions that read only symbols of `kinds`."""
+    """The largest sub-expressions that read only symbols of `kinds`. A printer computes those outside its loops."""
 
     def is_invariant(node: Expr) -> bool:
         return bool(node.kinds) and node.kinds <= kinds
 
     roots = list(roots)
-    used = roots + [arg for node in walk(roots) if not is_invariant(node) for arg in node.args]
-    return list(dict.fromkeys(filter(is_invariant, used)))
+    candidates = roots.copy()
+    for node in walk(roots):
+        if not is_invariant(node):
+            candidates += node.args
+    return list(dict.fromkeys(filter(is_invariant, candidates)))

@@ -13,11 +13,14 @@ import numpy as np
 
 
 class Irrep(NamedTuple):
+    """How a feature changes when the structure is rotated or mirrored. Degree 0 is a scalar, and 1 a vector."""
+
     degree: int
     parity: int  # +1 even, -1 odd
 
     @property
     def size(self) -> int:
+        """The number of components."""
         return 2 * self.degree + 1
 
 
@@ -45,36 +48,42 @@ def parse_irreps(text: str) -> Irreps:
         match = re.fullmatch(r"(?:(\d+)x)?(\d+)([eo])", term.strip())
         if match is None:
             raise ValueError(f"{text!r} is not a list of irreps such as '128x0e+64x1o'")
-        blocks.append(Block(int(match[1] or 1), Irrep(int(match[2]), 1 if match[3] == "e" else -1)))
+        channels, degree, parity = match.groups(default="1")
+        blocks.append(Block(int(channels), Irrep(int(degree), 1 if parity == "e" else -1)))
     return tuple(blocks)
 
 
 def width(irreps: Irreps) -> int:
+    """The length of a row."""
     return sum(block.width for block in irreps)
 
 
 def offsets(irreps: Irreps) -> list[int]:
+    """Where each block begins in a row."""
     return [width(irreps[:index]) for index in range(len(irreps))]
 
 
 def products(first: Irrep, second: Irrep) -> list[Irrep]:
+    """The irreps that the tensor product of two contains."""
     degrees = range(abs(first.degree - second.degree), first.degree + second.degree + 1)
     return [Irrep(degree, first.parity * second.parity) for degree in degrees]
 
 
 def _complex_coefficient(l1: int, m1: int, l2: int, m2: int, l3: int) -> float:
     """<l1 m1 l2 m2 | l3 m1+m2> by Racah's formula, without the factors that do not depend on m."""
-    m3, factorial = m1 + m2, math.factorial
+    m3 = m1 + m2
+    factorial = math.factorial
     series = Fraction(0)
     for k in range(l1 + l2 - l3 + 1):
         terms = (k, l1 + l2 - l3 - k, l1 - m1 - k, l2 + m2 - k, l3 - l2 + m1 + k, l3 - l1 - m2 + k)
         if min(terms) >= 0:
             series += Fraction((-1) ** k, math.prod(map(factorial, terms)))
-    pairs = ((l1, m1), (l2, m2), (l3, m3))
-    return float(series) * math.sqrt(math.prod(factorial(n + m) * factorial(n - m) for n, m in pairs))
+    degrees_and_orders = ((l1, m1), (l2, m2), (l3, m3))
+    return float(series) * math.sqrt(math.prod(factorial(n + m) * factorial(n - m) for n, m in degrees_and_orders))
 
 
 def _real_to_complex(degree: int) -> np.ndarray:
+    """The matrix that takes real spherical harmonics to complex ones."""
     change = np.zeros((2 * degree + 1, 2 * degree + 1), complex)
     change[degree, degree] = 1
     for m in range(1, degree + 1):

@@ -68,6 +68,16 @@ class TileBuffer(NamedTuple):
         return math.prod(self.shape_for(count)) * np.dtype(self.dtype).itemsize
 
 
+class ScratchNeed(NamedTuple):
+    """The reals that a kernel's `scratch` must hold, where that depends on how many edges a row has."""
+
+    fixed: int = 0
+    per_edge: int = 0
+
+    def values_for(self, most_edges: int) -> int:
+        return self.fixed + self.per_edge * most_edges
+
+
 class Signature:
     """A kernel's arguments after the number of rows, in the order in which the generated function takes them."""
 
@@ -76,6 +86,7 @@ class Signature:
         self.arguments: list[Array | Size] = []
         self.arrays: dict[str, Array] = {}
         self.most_rows = sys.maxsize  # in one launch
+        self.scratch = ScratchNeed()
 
     def declare(self, argument: Array | Size) -> None:
         if any(argument.name == earlier.name for earlier in self.arguments):
@@ -84,15 +95,21 @@ class Signature:
         if isinstance(argument, Array):
             self.arrays[argument.name] = argument
 
+    def need_scratch(self, fixed: int, per_edge: int) -> None:
+        """Called by the generator for each use of the scratch memory. The largest need stands."""
+        self.scratch = ScratchNeed(max(self.scratch.fixed, fixed), max(self.scratch.per_edge, per_edge))
+
     def to_json(self) -> str:
         arguments = [argument._asdict() for argument in self.arguments]
-        return json.dumps({"kernel": self.kernel, "most_rows": self.most_rows, "arguments": arguments})
+        stored = {"kernel": self.kernel, "most_rows": self.most_rows, "scratch": self.scratch, "arguments": arguments}
+        return json.dumps(stored)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Signature":
         stored = json.loads(text)
         signature = cls(stored["kernel"])
         signature.most_rows = stored["most_rows"]
+        signature.scratch = ScratchNeed(*stored["scratch"])
         for fields in stored["arguments"]:
             if "shape" in fields:
                 signature.declare(Array(fields["name"], fields["dtype"], tuple(fields["shape"])))

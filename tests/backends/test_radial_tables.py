@@ -47,8 +47,8 @@ def test_the_earlier_row_removes_most_of_the_slopes_error():
     plain = tabulate(function, 5.0, [], 4, lambda r: 3e-5)
     errors = []
     for spline in (plain, with_corrected_slopes(plain, function)):
-        interval = np.searchsorted(spline.edges, r[:, 0]) - 1
-        powers = np.vander(r[:, 0] - spline.edges[interval], 4, increasing=True)
+        interval = np.searchsorted(spline.knots, r[:, 0]) - 1
+        powers = np.vander(r[:, 0] - spline.knots[interval], 4, increasing=True)
         rows = spline.controls[spline.first_rows[interval, None] + np.arange(-1, 4)]
         slopes = np.einsum("np,npk,nko->no", powers, spline.wide_slope_basis[interval], rows)
         assert abs(slopes[-1]).max() < 1e-12  # at the cutoff

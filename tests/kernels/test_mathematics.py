@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy.interpolate import BSpline
 from scipy.special import eval_legendre
 
 from gpcalc import ModelError
 from gpcalc.kernels.irreps import clebsch_gordan
-from gpcalc.kernels.tables.spline import tabulate
+from gpcalc.kernels.tables.spline import spline_on, tabulate
 from gpcalc.nn.equivariant.convolution import spherical_harmonics
 
 
@@ -45,6 +46,16 @@ def test_a_spline_meets_its_tolerance_across_a_kink_and_down_to_zero(order, tole
     assert len(spline.controls) < 400
     assert_allclose(spline.design(r) @ spline.controls, function(r), rtol=0, atol=tolerance / 10)
     assert_allclose(spline.design(r, slope=True) @ spline.controls[:, 0], slope, rtol=0, atol=2 * tolerance)
+
+
+@pytest.mark.parametrize("order", [4, 6, 10])
+def test_the_basis_is_that_of_scipy(order):
+    knots, r = np.array([0, 0.3, 0.4, 1.1, 2.37, 3, 4.5, 5]), np.linspace(0, 5, 501)
+    repeated = np.repeat(knots, [order, 1, 1, 1, order - 2, 1, 1, order])
+    theirs = BSpline(repeated, np.eye(len(repeated) - order), order - 1)
+    ours = spline_on(knots, [2.37], order)
+    assert_allclose(ours.design(r).toarray(), theirs(r), rtol=0, atol=1e-11)
+    assert_allclose(ours.design(r, slope=True).toarray(), theirs(r, nu=1), rtol=0, atol=1e-10)
 
 
 def test_a_spline_does_not_amplify_rounding():

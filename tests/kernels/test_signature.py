@@ -118,6 +118,7 @@ def test_a_bound_kernel_keeps_its_arrays_alive_and_the_unbound_one_does_not():
 def test_a_signature_survives_the_cache():
     made = generate(generate_spread, "float32", host_target()).signature
     made.most_rows = 7
+    made.need_scratch(fixed=3, per_edge=5)
     assert vars(Signature.from_json(made.to_json())) == vars(made)
 
 

@@ -15,7 +15,6 @@ from gpcalc.kernels.cpu.compiler import load_kernel, vector_lanes
 from gpcalc.kernels.cpu.convolution_forward import generate_convolution
 from gpcalc.kernels.cpu.convolution_reverse import generate_convolution_reverse
 from gpcalc.kernels.cpu.launch import Kernel
-from gpcalc.kernels.cpu.receiver import scratch_values
 from gpcalc.kernels.ops.convolution import ConvolutionSpec
 from gpcalc.kernels.signature import TileBuffer, dtype_name
 from gpcalc.kernels.tables.limits import TableLimits
@@ -28,12 +27,10 @@ _LONGEST_RUN = 16 * _TILE  # a thread takes this many receivers at once, since n
 
 
 class _Kernels(NamedTuple):
-    """Both kernels for one order of spline, and the scratch memory that either needs, in reals."""
+    """Both kernels for one order of spline."""
 
     forward: Kernel
     reverse: Kernel
-    fixed_scratch: int
-    scratch_per_neighbour: int
 
 
 class CpuConvolution:
@@ -43,8 +40,7 @@ class CpuConvolution:
         self._spec = spec
         self._to_features = to_features
         self._dtype = dtype_name(radial.frequencies.dtype)
-        self._lanes = vector_lanes(self._dtype)
-        self._tables = RadialTables(spec, radial, limits, self._lanes)
+        self._tables = RadialTables(spec, radial, limits, vector_lanes(self._dtype))
         # Kernels with a table bound last as long as that table is kept.
         self._by_table: weakref.WeakKeyDictionary[PackedTable, _Kernels] = weakref.WeakKeyDictionary()
         self._load(self._tables.least_order)  # the likely order is compiled before the first step
@@ -52,23 +48,23 @@ class CpuConvolution:
     def _load(self, order: int) -> _Kernels:
         forward = load_kernel(generate_convolution, self._dtype, self._spec, order)
         reverse = load_kernel(generate_convolution_reverse, self._dtype, self._spec, order, self._to_features)
-        return _Kernels(forward, reverse, *scratch_values(self._spec, order, self._lanes))
+        return _Kernels(forward, reverse)
 
     def _kernels_for(self, graph: Graph) -> _Kernels:
         """With the radial table of the graph's elements bound."""
         table = self._tables.table(graph.composition)
         if table not in self._by_table:
             kernels = self._load(table.order)
-            self._by_table[table] = kernels._replace(
+            self._by_table[table] = _Kernels(
                 forward=kernels.forward.bind(**table.arrays), reverse=kernels.reverse.bind(**table.arrays)
             )
         return self._by_table[table]
 
     def _edge_arrays(
-        self, kernels: _Kernels, graph: Graph, senders: Senders, vectors: Tensor
+        self, kernel: Kernel, graph: Graph, senders: Senders, vectors: Tensor
     ) -> dict[str, Tensor | TileBuffer]:
         """The arguments that both kernels have."""
-        scratch_size = kernels.fixed_scratch + kernels.scratch_per_neighbour * graph.most_neighbours
+        scratch_size = kernel.signature.scratch.values_for(graph.most_neighbours)
         return {
             "edge_starts": graph.edge_starts,
             "receiver_numbers": graph.numbers,
@@ -83,8 +79,8 @@ class CpuConvolution:
         self, graph: Graph, senders: Senders, vectors: Tensor, messages: TileBuffer, later_steps: Sequence[Step]
     ) -> Sweep:
         team = graph.workspace.team
-        kernels = self._kernels_for(graph)
-        kernel = kernels.forward.bind(messages=messages, **self._edge_arrays(kernels, graph, senders, vectors))
+        kernel = self._kernels_for(graph).forward
+        kernel = kernel.bind(messages=messages, **self._edge_arrays(kernel, graph, senders, vectors))
         steps = [launch_step("kernels", kernel), *later_steps]
 
         def work(member: Member, run: range) -> None:
@@ -107,9 +103,9 @@ class CpuConvolution:
         grad_features: Tensor | None,
     ) -> Sweep:
         team = graph.workspace.team
-        kernels = self._kernels_for(graph)
-        edge_arrays = self._edge_arrays(kernels, graph, senders, vectors)
-        kernel = kernels.reverse.bind(grad_messages=grad_messages, grad_vectors=grad_vectors, **edge_arrays)
+        kernel = self._kernels_for(graph).reverse
+        edge_arrays = self._edge_arrays(kernel, graph, senders, vectors)
+        kernel = kernel.bind(grad_messages=grad_messages, grad_vectors=grad_vectors, **edge_arrays)
 
         def work(member: Member, run: range, sums: SenderSums | None = None) -> None:
             complete = kernel if sums is None else kernel.bind(grad_features=sums.array, sum_rows=sums.rows)

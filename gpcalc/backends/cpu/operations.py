@@ -12,19 +12,16 @@ from gpcalc.backends.cpu.sweeps import launch_step
 from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.kernels.cpu.compiler import load_kernel, vector_lanes
 from gpcalc.kernels.cpu.contraction import generate_contraction, generate_contraction_reverse, pack_coefficients
-from gpcalc.kernels.cpu.gate import generate_gate
+from gpcalc.kernels.cpu.gate import generate_gate, generate_gate_reverse
 from gpcalc.kernels.cpu.launch import Kernel
 from gpcalc.kernels.cpu.linear import linear_kernel
-from gpcalc.kernels.cpu.norm import generate_norm
+from gpcalc.kernels.cpu.norm import generate_norm, generate_norm_reverse
 from gpcalc.kernels.signature import dtype_name
 from gpcalc.nn.equivariant.contraction import Contraction
 from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.norm import Norm
 from gpcalc.runtime.alignment import aligned
-
-_FORWARD = False  # the last item of a kernel's description says whether it is the reverse one
-_REVERSE = True
 
 
 def _as_array(tensor: Tensor | None) -> np.ndarray | None:
@@ -80,16 +77,16 @@ class _KernelPair:
 
 def _gate(gate: Gate, dtype: str) -> TileOperation:
     return _KernelPair(
-        forward=load_kernel(generate_gate, dtype, gate.spec, _FORWARD),
-        reverse=load_kernel(generate_gate, dtype, gate.spec, _REVERSE),
+        forward=load_kernel(generate_gate, dtype, gate.spec),
+        reverse=load_kernel(generate_gate_reverse, dtype, gate.spec),
     )
 
 
 def _norm(norm: Norm, dtype: str) -> TileOperation:
     weights = {"metric": norm.metric, "gain": norm.gain.detach()}
     return _KernelPair(
-        forward=load_kernel(generate_norm, dtype, norm.input_width, _FORWARD).bind(**weights),
-        reverse=load_kernel(generate_norm, dtype, norm.input_width, _REVERSE).bind(**weights),
+        forward=load_kernel(generate_norm, dtype, norm.input_width).bind(**weights),
+        reverse=load_kernel(generate_norm_reverse, dtype, norm.input_width).bind(**weights),
     )
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gpcalc.backends.base import AtomArrays, Rows, Step, Tile, TileOperation
 from gpcalc.backends.gpu.selfcheck import checked, sample
-from gpcalc.kernels.gpu.compiler import load_kernel
-from gpcalc.kernels.gpu.contraction import generate_contraction
+from gpcalc.kernels.gpu.compiler import Generator, load_kernel
+from gpcalc.kernels.gpu.contraction import generate_contraction, generate_contraction_reverse
 from gpcalc.kernels.irreps import SCALAR
 from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.nn.equivariant.contraction import Contraction
@@ -21,8 +21,6 @@ from gpcalc.nn.equivariant.linear import Linear, split_blocks
 from gpcalc.nn.recompute import pull_back, tiles
 
 _PLAIN_TILE = 256  # atoms; the plain contraction keeps every term
-_FORWARD = False  # the last item of a kernel's description says whether it is the reverse one
-_REVERSE = True
 
 
 class _Matrices:
@@ -98,16 +96,18 @@ class _KernelPolynomial:
         self._dtype = dtype
         self._coefficients = (contraction.basis @ contraction.weights).detach().contiguous()
 
-    def _launch(self, direction: bool, numbers: Tensor, **rows: Tensor) -> None:
-        kernel = load_kernel(generate_contraction, self._dtype, self._contraction.spec, direction)
+    def _launch(self, generator: Generator, numbers: Tensor, **rows: Tensor) -> None:
+        kernel = load_kernel(generator, self._dtype, self._contraction.spec)
         kernel(len(numbers), slots=self._contraction.slots[numbers], coefficients=self._coefficients, **rows)
 
     def forward(self, inputs: Tensor, numbers: Tensor, outputs: Tensor) -> None:
-        self._launch(_FORWARD, numbers, inputs=inputs, outputs=outputs.zero_())
+        self._launch(generate_contraction, numbers, inputs=inputs, outputs=outputs.zero_())
 
     def reverse(self, inputs: Tensor, numbers: Tensor, grad_outputs: Tensor) -> Tensor:
         grad_inputs = torch.zeros_like(inputs)
-        self._launch(_REVERSE, numbers, inputs=inputs, grad_outputs=grad_outputs, grad_inputs=grad_inputs)
+        self._launch(
+            generate_contraction_reverse, numbers, inputs=inputs, grad_outputs=grad_outputs, grad_inputs=grad_inputs
+        )
         return grad_inputs
 
 

@@ -1,1 +1,7 @@
-"""The CPU printer: kernel descriptions become LLVM IR with explicit vectors, then machine code."""
+"""The CPU printer: descriptions become LLVM IR with explicit vectors, and then machine code.
+
+`builder.py` writes IR, and `printer.py` prints expressions with it. `compiler.py` compiles and caches a kernel for
+the instruction set in `target.py`, and `launch.py` binds arrays to it. The other files each generate one operation.
+
+A vector has several *lanes*, each of which holds one real. Most kernels give each lane one channel.
+"""

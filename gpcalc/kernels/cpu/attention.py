@@ -1,8 +1,7 @@
-"""Fused attention on a run of receivers. Channels are the SIMD lanes in the products, and heads in the softmax."""
+"""Fused attention on a run of receivers. Channels are the lanes in the products, and heads in the softmax."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable, channel_runs
 from gpcalc.kernels.cpu.printer import Printer, given
@@ -13,148 +12,179 @@ from gpcalc.kernels.ops.attention import AttentionSpec
 from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE
 
 SCRATCH_ROWS = 3  # of one value per head
+_LOWEST = {"float32": -3e38, "float64": -1e308}  # below any logit, and finite, so that differences are never NaN
 
 
-class _Operands:
-    """The arguments that both kernels have, and loops over them. The rows are receivers."""
+class _Attention:
+    """The arguments that both kernels have, and small loops over them. The rows are receivers."""
 
     def __init__(self, code: Function, spec: AttentionSpec) -> None:
-        self.code, self.spec = code, spec
-        self._starts = code.array("edge_starts", ROWS_AND_ONE, dtype="int64")
+        self._code = code
+        self._spec = spec
+        self._edge_starts = code.array("edge_starts", ROWS_AND_ONE, dtype="int64")
         self._senders = code.array("senders", "edges", dtype="int32")
         self.queries = code.array("queries", ROWS, spec.heads, spec.key_width)
-        self._pairs = code.array("keys_and_values", "local", spec.heads, spec.pair_width)
+        self._keys_and_values = code.array("keys_and_values", "local", spec.heads, spec.key_and_value_width)
         self.biases = code.array("biases", "edges", spec.heads)
         self.gains = code.array("gains", "edges", spec.heads)
         self.maxima = code.array("maxima", ROWS, spec.heads)
         self.inverses = code.array("inverses", ROWS, spec.heads)
-        self.scale = code.constant(spec.key_width**-0.5, code.real)
         scratch = code.array("scratch", SCRATCH_ROWS, spec.heads)
         self.scratch = [scratch + row * spec.heads for row in range(SCRATCH_ROWS)]
+        self.scale = code.constant(spec.key_width**-0.5, code.real)
 
     @contextmanager
     def edges(self, receiver: Value) -> Iterator[tuple[Value, Pointer]]:
-        """Each edge, with its sender's row."""
-        with self.code.loop(self._starts.load(receiver), self._starts.load(receiver + 1)) as edge:
-            yield edge, self._pairs + self._senders.load(edge).to("i64") * (self.spec.heads * self.spec.pair_width)
+        """A loop, which gives each edge and its sender's row of keys and values."""
+        row_width = self._spec.heads * self._spec.key_and_value_width
+        with self._code.loop(self._edge_starts.load(receiver), self._edge_starts.load(receiver + 1)) as edge:
+            yield edge, self._keys_and_values + self._senders.load(edge).to_index() * row_width
 
-    def sweep(self, length: int, body: Callable[[Value, int], None]) -> None:
-        """Call `body(offset, lanes in use)` for the vectors that cover `length`."""
-        for start, stop, lanes in channel_runs(length, self.code.lanes):
-            with self.code.loop(start, stop, lanes) as offset:
-                body(offset, lanes)
+    def vectors(self, length: int) -> Iterator[tuple[Value, int]]:
+        """Loops over the vectors that cover `length` reals. For each loop it yields the offset and the lanes in use."""
+        for start, stop, lanes in channel_runs(length, self._code.lanes):
+            with self._code.loop(start, stop, lanes) as offset:
+                yield offset, lanes
 
     def fill(self, target: Pointer, length: int, number: float) -> None:
-        self.sweep(length, lambda at, lanes: target.store(at, self.code.constant(number, self.code.real, lanes)))
+        for offset, lanes in self.vectors(length):
+            target.store(offset, self._code.constant(number, self._code.real, lanes))
 
-    def dot(self, left: Pointer, right: Pointer, length: int) -> Value:
-        code, running = self.code, Variable(self.code.zeros())
-
-        def add(at: Value, lanes: int) -> None:
-            first, second = (row.load(at, lanes).resize(code.lanes) for row in (left, right))
-            running.set(code.fma(first, second, running.get()))
-
-        self.sweep(length, add)
-        return running.get().lane_sum()
+    def rescale(self, target: Pointer, factor: Value, length: int) -> None:
+        for offset, lanes in self.vectors(length):
+            target.store(offset, target.load(offset, lanes) * factor)
 
     def add_multiple(self, target: Pointer, factor: Value, source: Pointer, length: int) -> None:
-        self.sweep(
-            length, lambda at, n: target.store(at, self.code.fma(source.load(at, n), factor, target.load(at, n)))
-        )
+        """target += factor · source"""
+        for offset, lanes in self.vectors(length):
+            target.store(offset, self._code.fma(source.load(offset, lanes), factor, target.load(offset, lanes)))
+
+    def dot(self, left: Pointer, right: Pointer, length: int) -> Value:
+        code = self._code
+        running = Variable(code.zeros())
+        for offset, lanes in self.vectors(length):
+            first = left.load(offset, lanes).resize(code.lanes)
+            second = right.load(offset, lanes).resize(code.lanes)
+            running.set(code.fma(first, second, running.get()))
+        return running.get().lane_sum()
 
     def store_logits(self, target: Pointer, receiver: Value, edge: Value, sender: Pointer) -> None:
-        spec = self.spec
-        with self.code.loop(0, spec.heads) as head:
+        """One edge's logit for each head."""
+        spec = self._spec
+        with self._code.loop(0, spec.heads) as head:
             query = self.queries + (receiver * spec.heads + head) * spec.key_width
-            product = self.dot(query, sender + head * spec.pair_width, spec.key_width)
-            target.store(head, self.code.fma(product, self.scale, self.biases.load(edge * spec.heads + head)))
+            product = self.dot(query, sender + head * spec.key_and_value_width, spec.key_width)
+            target.store(head, self._code.fma(product, self.scale, self.biases.load(edge * spec.heads + head)))
 
-    def evaluate(self, inputs: Mapping[Expr, Pointer], outputs: list[tuple[Expr, Pointer]]) -> None:
-        """Formulas for all heads. Outputs may overwrite inputs."""
-
-        def body(at: Value, lanes: int) -> None:
-            loads = {node: given(row.load(at, lanes).resize(self.code.lanes)) for node, row in inputs.items()}
-            printer = Printer(self.code, loads)
-            for node, row in outputs:
-                row.store(at, printer(node).resize(lanes))
-
-        self.sweep(self.spec.heads, body)
+    def evaluate(self, inputs: Mapping[Expr, Pointer], outputs: Mapping[Expr, Pointer]) -> None:
+        """Store formulas for all heads. Every input is loaded first, so an output may overwrite one."""
+        for offset, lanes in self.vectors(self._spec.heads):
+            loads = {node: given(row.load(offset, lanes).resize(self._code.lanes)) for node, row in inputs.items()}
+            printer = Printer(self._code, loads)
+            for node, row in outputs.items():
+                row.store(offset, printer(node).resize(lanes))
 
 
 def generate_attention(code: Function, _: Target, spec: AttentionSpec) -> None:
-    """It fills `outputs`, `maxima` and `inverses`."""
-    operands, heads, width = _Operands(code, spec), spec.heads, spec.value_width
+    """It fills `outputs`, `maxima` and `inverses`, in one pass over each receiver's edges."""
+    attention = _Attention(code, spec)
     outputs = code.array("outputs", ROWS, spec.heads, spec.value_width)
-    logits, decays, earlier = operands.scratch
+    heads = spec.heads
+    logits, decays, earlier_maxima = attention.scratch
+    weights = logits  # an edge's weights overwrite its logits
     with code.loop(0, code.count) as receiver:
-        maxima, sums = operands.maxima + receiver * heads, operands.inverses + receiver * heads
-        output = outputs + receiver * (heads * width)
-        operands.fill(maxima, heads, -3e38 if code.real == "float" else -1e308)
-        operands.fill(sums, heads, 0)
-        operands.fill(output, heads * width, 0)
+        maxima = attention.maxima + receiver * heads
+        sums = attention.inverses + receiver * heads  # they are inverted at the end
+        output = outputs + receiver * (heads * spec.value_width)
+        attention.fill(maxima, heads, _LOWEST[code.dtype])
+        attention.fill(sums, heads, 0)
+        attention.fill(output, heads * spec.value_width, 0)
 
-        def raise_maxima(at: Value, lanes: int) -> None:
-            earlier.store(at, maxima.load(at, lanes))
-            maxima.store(at, logits.load(at, lanes).at_least(maxima.load(at, lanes)))
-
-        def rescale(row: Pointer, factor: Value, at: Value, lanes: int) -> None:
-            row.store(at, row.load(at, lanes) * factor)
-
-        with operands.edges(receiver) as (edge, sender):
-            operands.store_logits(logits, receiver, edge, sender)
-            operands.sweep(heads, raise_maxima)
-            inputs = {formulas.LOGIT: logits, formulas.GAIN: operands.gains + edge * heads, formulas.MAXIMUM: maxima}
-            inputs |= {formulas.EARLIER_MAXIMUM: earlier, formulas.EARLIER_SUM: sums}
-            steps = [(formulas.RUNNING_SUM, sums), (formulas.DECAY, decays), (formulas.STREAMED_WEIGHT, logits)]
-            operands.evaluate(inputs, steps)
+        with attention.edges(receiver) as (edge, sender):
+            attention.store_logits(logits, receiver, edge, sender)
+            for offset, lanes in attention.vectors(heads):
+                earlier_maxima.store(offset, maxima.load(offset, lanes))
+                maxima.store(offset, logits.load(offset, lanes).at_least(maxima.load(offset, lanes)))
+            attention.evaluate(
+                inputs={
+                    formulas.LOGIT: logits,
+                    formulas.GAIN: attention.gains + edge * heads,
+                    formulas.MAXIMUM: maxima,
+                    formulas.EARLIER_MAXIMUM: earlier_maxima,
+                    formulas.EARLIER_SUM: sums,
+                },
+                outputs={formulas.RUNNING_SUM: sums, formulas.DECAY: decays, formulas.STREAMED_WEIGHT: weights},
+            )
             with code.loop(0, heads) as head:
-                row, value = output + head * width, sender + (head * spec.pair_width + spec.key_width)
-                operands.sweep(width, partial(rescale, row, decays.load(head)))
-                operands.add_multiple(row, logits.load(head), value, width)
+                head_output = output + head * spec.value_width
+                value = sender + (head * spec.key_and_value_width + spec.key_width)
+                attention.rescale(head_output, decays.load(head), spec.value_width)
+                attention.add_multiple(head_output, weights.load(head), value, spec.value_width)
 
         with code.loop(0, heads) as head:
             total = sums.load(head)
-            inverse = total.differs(0).select(code.constant(1, code.real) / total, 0)
+            inverse = total.differs(0).select(code.constant(1, code.real) / total, 0)  # zero if there are no edges
             sums.store(head, inverse)
-            operands.sweep(width, partial(rescale, output + head * width, inverse))
+            attention.rescale(output + head * spec.value_width, inverse, spec.value_width)
 
 
 def generate_attention_reverse(code: Function, _: Target, spec: AttentionSpec) -> None:
-    """It adds to `grad_keys_and_values`, and fills the other gradients."""
-    operands, heads = _Operands(code, spec), spec.heads
-    adjoints = code.array("grad_outputs", ROWS, spec.heads, spec.value_width)
-    by_query = code.array("grad_queries", ROWS, spec.heads, spec.key_width)
-    by_bias = code.array("grad_biases", "edges", spec.heads)
-    by_gain = code.array("grad_gains", "edges", spec.heads)
-    by_pair = code.array("grad_keys_and_values", "sum_count", spec.heads, spec.pair_width)
-    targets = code.array("sum_rows", "edges", dtype="int32")  # the row there that each edge adds to
-    means, weights, _unused = operands.scratch
+    """It adds to `grad_keys_and_values`, and fills the other gradients.
+
+    A first pass over a receiver's edges finds the `MEAN` that every edge's gradient needs, and a second one uses it.
+    """
+    attention = _Attention(code, spec)
+    heads = spec.heads
+    grad_outputs = code.array("grad_outputs", ROWS, heads, spec.value_width)
+    grad_queries = code.array("grad_queries", ROWS, heads, spec.key_width)
+    grad_biases = code.array("grad_biases", "edges", heads)
+    grad_gains = code.array("grad_gains", "edges", heads)
+    grad_keys_and_values = code.array("grad_keys_and_values", "sum_count", heads, spec.key_and_value_width)
+    sum_rows = code.array("sum_rows", "edges", dtype="int32")  # the row there that each edge adds to
+    means, weights, _unused = attention.scratch
+    # Between the two passes, logits and overlaps wait where the edge's gradients will go.
+    logits = grad_biases
+    overlaps = grad_gains
+
     with code.loop(0, code.count) as receiver:
-        row = receiver * heads
-        saved = {formulas.MAXIMUM: operands.maxima + row, formulas.INVERSE: operands.inverses + row}
-        operands.fill(means, heads, 0)
-        operands.fill(by_query + row * spec.key_width, heads * spec.key_width, 0)
+        first_head = receiver * heads
+        maxima = attention.maxima + first_head
+        inverses = attention.inverses + first_head
+        attention.fill(means, heads, 0)
+        attention.fill(grad_queries + first_head * spec.key_width, heads * spec.key_width, 0)
 
-        def inputs(edge: Value) -> dict[Expr, Pointer]:
-            """Between the two sweeps, logits and overlaps wait where the edge's gradients will go."""
-            rows = {formulas.LOGIT: by_bias, formulas.OVERLAP: by_gain, formulas.GAIN: operands.gains}
-            return saved | {formulas.MEAN: means} | {node: array + edge * heads for node, array in rows.items()}
+        def inputs_of(edge: Value) -> dict[Expr, Pointer]:
+            return {
+                formulas.MAXIMUM: maxima,
+                formulas.INVERSE: inverses,
+                formulas.MEAN: means,
+                formulas.LOGIT: logits + edge * heads,
+                formulas.OVERLAP: overlaps + edge * heads,
+                formulas.GAIN: attention.gains + edge * heads,
+            }
 
-        with operands.edges(receiver) as (edge, sender):
-            operands.store_logits(by_bias + edge * heads, receiver, edge, sender)
+        with attention.edges(receiver) as (edge, sender):
+            attention.store_logits(logits + edge * heads, receiver, edge, sender)
             with code.loop(0, heads) as head:
-                adjoint = adjoints + (row + head) * spec.value_width
-                value = sender + (head * spec.pair_width + spec.key_width)
-                by_gain.store(edge * heads + head, operands.dot(adjoint, value, spec.value_width))
-            operands.evaluate(inputs(edge), [(formulas.RUNNING_MEAN, means)])
+                grad_output = grad_outputs + (first_head + head) * spec.value_width
+                value = sender + (head * spec.key_and_value_width + spec.key_width)
+                overlaps.store(edge * heads + head, attention.dot(grad_output, value, spec.value_width))
+            attention.evaluate(inputs_of(edge), outputs={formulas.RUNNING_MEAN: means})
 
-        with operands.edges(receiver) as (edge, sender):
-            results = [(formulas.BY_LOGIT, by_bias + edge * heads), (formulas.BY_GAIN, by_gain + edge * heads)]
-            operands.evaluate(inputs(edge), [*results, (formulas.WEIGHT, weights)])
-            target = by_pair + targets.load(edge).to("i64") * (heads * spec.pair_width)
+        with attention.edges(receiver) as (edge, sender):
+            results = {
+                formulas.GRAD_LOGIT: grad_biases + edge * heads,
+                formulas.GRAD_GAIN: grad_gains + edge * heads,
+                formulas.WEIGHT: weights,
+            }
+            attention.evaluate(inputs_of(edge), results)
+            grad_sender = grad_keys_and_values + sum_rows.load(edge).to_index() * (heads * spec.key_and_value_width)
             with code.loop(0, heads) as head:
-                slope, pair = by_bias.load(edge * heads + head) * operands.scale, head * spec.pair_width
-                query, adjoint = (row + head) * spec.key_width, adjoints + (row + head) * spec.value_width
-                operands.add_multiple(by_query + query, slope, sender + pair, spec.key_width)
-                operands.add_multiple(target + pair, slope, operands.queries + query, spec.key_width)
-                operands.add_multiple(target + (pair + spec.key_width), weights.load(head), adjoint, spec.value_width)
+                grad_product = grad_biases.load(edge * heads + head) * attention.scale  # of query · key
+                key = head * spec.key_and_value_width  # this and the next are offsets
+                query = (first_head + head) * spec.key_width
+                grad_output = grad_outputs + (first_head + head) * spec.value_width
+                attention.add_multiple(grad_queries + query, grad_product, sender + key, spec.key_width)
+                attention.add_multiple(grad_sender + key, grad_product, attention.queries + query, spec.key_width)
+                grad_value = grad_sender + (key + spec.key_width)
+                attention.add_multiple(grad_value, weights.load(head), grad_output, spec.value_width)

@@ -10,11 +10,13 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpcalc.kernels.signature import Array, Dimension, Signature, Size
 from gpcalc.runtime.alignment import CACHE_LINE
 
-_BITS = {"float": 32, "double": 64, "i32": 32, "i64": 64}
+_REALS = ("float", "double")
+_BITS = {"float": 32, "double": 64, "i1": 1, "i32": 32, "i64": 64}
 _ELEMENTS = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}
 _INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "rem": "srem"}
 
@@ -28,8 +30,8 @@ class Value:
     """A scalar or a vector. Scalars and Python numbers are broadcast where they meet a vector."""
 
     code: Function
-    name: str
-    element: str
+    name: str  # in the IR: a register, or a constant
+    element: str  # LLVM's type of one lane
     lanes: int = 1
 
     @property
@@ -38,7 +40,7 @@ class Value:
 
     @property
     def is_real(self) -> bool:
-        return self.element in ("float", "double")
+        return self.element in _REALS
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -91,6 +93,7 @@ class Value:
         return self._compare("oeq", "eq", other)
 
     def select(self, chosen: Value, otherwise: Operand) -> Value:
+        """`chosen` in the lanes where this truth value holds, and `otherwise` in the others."""
         left, right = self.code.unify(chosen, otherwise)
         return self.code.emit(f"select {self}, {left}, {right}", left.element, left.lanes)
 
@@ -99,19 +102,30 @@ class Value:
         return (self < limit).select(self, limit)
 
     def at_least(self, limit: Operand) -> Value:
+        """The larger of the two; `limit` if this is NaN."""
         return (self > limit).select(self, limit)
 
     def to(self, element: str) -> Value:
+        """The same number in another type. Integers here are never negative, and reals are rounded towards zero."""
         if element == self.element:
             return self
-        wider, real = _BITS[element] > _BITS.get(self.element, 1), element in ("float", "double")
-        if self.is_real:
-            op = ("fpext" if wider else "fptrunc") if real else "fptosi"
+        wider = _BITS[element] > _BITS[self.element]
+        if self.is_real and element in _REALS:
+            instruction = "fpext" if wider else "fptrunc"
+        elif self.is_real:
+            instruction = "fptosi"
+        elif element in _REALS:
+            instruction = "sitofp"
         else:
-            op = "sitofp" if real else "zext" if wider else "trunc"  # integers here are never negative
-        return self.code.emit(f"{op} {self} to {_type(element, self.lanes)}", element, self.lanes)
+            instruction = "zext" if wider else "trunc"
+        return self.code.emit(f"{instruction} {self} to {_type(element, self.lanes)}", element, self.lanes)
+
+    def to_index(self) -> Value:
+        """As the type in which loops count and addresses are worked out. True becomes 1."""
+        return self.to("i64")
 
     def reinterpret(self, element: str) -> Value:
+        """The same bits as another type."""
         return self.code.emit(f"bitcast {self} to {_type(element, self.lanes)}", element, self.lanes)
 
     def resize(self, lanes: int) -> Value:
@@ -128,13 +142,16 @@ class Value:
         return self.code.emit(shuffle, self.element, lanes)
 
     def lane_sum(self) -> Value:
+        """The sum of all lanes, as a scalar."""
         self.code.declare(f"{self.element} @llvm.vector.reduce.fadd.{self.suffix}({self.element}, {self.type})")
         call = f"call reassoc {self.element} @llvm.vector.reduce.fadd.{self.suffix}({self.element} -0.0, {self})"
         return self.code.emit(call, self.element)
 
     @property
     def suffix(self) -> str:
-        return (f"v{self.lanes}" if self.lanes > 1 else "") + f"f{_BITS[self.element]}"
+        """The type as it stands in the name of an intrinsic, such as v16f32."""
+        scalar = f"f{_BITS[self.element]}"
+        return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
 
 Operand = Value | int | float
@@ -142,17 +159,20 @@ Operand = Value | int | float
 
 @dataclass(frozen=True)
 class Pointer:
+    """An address of elements of one type. Offsets count elements, not bytes."""
+
     code: Function
     name: str
     element: str
 
     def __add__(self, offset: Value | int) -> Pointer:
-        index = offset.to("i64") if isinstance(offset, Value) else f"i64 {offset}"
+        index = offset.to_index() if isinstance(offset, Value) else f"i64 {offset}"
         address = self.code.emit(f"getelementptr {self.element}, ptr {self.name}, {index}", "ptr")
         return Pointer(self.code, address.name, self.element)
 
     @property
     def address(self) -> Value:
+        """As an integer, which can be stored. `Function.pointer_at` turns it back."""
         return self.code.emit(f"ptrtoint ptr {self.name} to i64", "i64")
 
     def prefetch(self, count: int) -> None:
@@ -172,6 +192,7 @@ class Pointer:
         self.code.line(f"store {value.to(self.element)}, ptr {address.name}, align {_BITS[self.element] // 8}")
 
     def add(self, offset: Value | int, value: Value) -> None:
+        """Add to what is stored there."""
         self.store(offset, self.load(offset, value.lanes) + value)
 
 
@@ -224,6 +245,7 @@ class Function:
         self._lines.append(text)
 
     def emit(self, text: str, element: str, lanes: int = 1) -> Value:
+        """Write an instruction, and return its result."""
         name = f"%{next(self._names)}"
         self.line(f"{name} = {text}")
         return Value(self, name, element, lanes)
@@ -239,13 +261,16 @@ class Function:
     def constant(self, number: float, element: str, lanes: int = 1) -> Value:
         if element == "float":
             number = struct.unpack("f", struct.pack("f", number))[0]
-        text = "0x" + struct.pack(">d", number).hex() if element in ("float", "double") else str(number)
+        text = str(number)
+        if element in _REALS:  # LLVM writes either as the bits of a double
+            text = "0x" + struct.pack(">d", number).hex()
         return Value(self, text if lanes == 1 else f"splat ({element} {text})", element, lanes)
 
     def zeros(self) -> Value:
         return self.constant(0, self.real, self.lanes)
 
     def unify(self, first: Value, *others: Operand) -> list[Value]:
+        """All operands as values with the same number of lanes."""
         lanes = max(value.lanes for value in (first, *others) if isinstance(value, Value))
         return [
             self.broadcast(value, lanes) if isinstance(value, Value) else self.constant(value, first.element, lanes)
@@ -253,6 +278,7 @@ class Function:
         ]
 
     def broadcast(self, value: Value, lanes: int) -> Value:
+        """A scalar in every lane."""
         if value.lanes == lanes:
             return value
         vector = _type(value.element, lanes)
@@ -268,6 +294,7 @@ class Function:
         return self.emit(f"call {head}({', '.join(map(str, values))})", first.element, values[0].lanes)
 
     def fma(self, left: Value, right: Operand, addend: Operand) -> Value:
+        """left · right + addend, in one instruction where the CPU has it."""
         return self.call("fmuladd", left, right, addend)
 
     def dot(self, left: Sequence[Value], right: Sequence[Value]) -> Value:
@@ -278,24 +305,29 @@ class Function:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        body, after = next(self._names), next(self._names)
+        """What is written inside the `with` block runs only if `condition` holds."""
+        body = next(self._names)
+        after = next(self._names)
         self.line(f"br {condition}, label %{body}, label %{after}\n{body}:")
         yield
         self.line(f"br label %{after}\n{after}:")
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """What is written inside the `with` block runs for each value of `range(start, stop, step)`."""
         counter = Variable(start if isinstance(start, Value) else self.constant(start, "i64"))
         head = next(self._names)
         self.line(f"br label %{head}\n{head}:")
         index = counter.get()
-        body, after = next(self._names), next(self._names)
+        body = next(self._names)
+        after = next(self._names)
         self.line(f"br {index < stop}, label %{body}, label %{after}\n{body}:")
         yield index
         counter.set(index + step)
         self.line(f"br label %{head}\n{after}:")
 
     def text(self) -> str:
+        """The whole module, as LLVM reads it."""
         arguments = [str(self.count)]
         for argument in self.signature.arguments:
             kind = "ptr" if isinstance(argument, Array) else "i64"
@@ -307,8 +339,21 @@ class Function:
         return "\n".join([*self._declarations, head, *self._slots, *self._lines, "ret void", "}"])
 
 
-def channel_runs(channels: int, lanes: int) -> list[tuple[int, int, int]]:
-    """Cover `channels` with (start, stop, lanes in use): whole vectors, then a partly filled one."""
-    whole = channels - channels % lanes
-    runs = [(0, whole, lanes), (whole, channels, channels - whole)]
-    return [run for run in runs if run[1] > run[0]]
+class ChannelRun(NamedTuple):
+    """A loop over channels, whose step is the number of lanes in use."""
+
+    start: int
+    stop: int
+    lanes: int
+
+
+def channel_runs(channels: int, lanes: int) -> list[ChannelRun]:
+    """At most two loops that cover `channels`: one over whole vectors, and one over a last, partly filled one."""
+    rest = channels % lanes
+    whole = channels - rest
+    runs = []
+    if whole:
+        runs.append(ChannelRun(0, whole, lanes))
+    if rest:
+        runs.append(ChannelRun(whole, channels, rest))
+    return runs

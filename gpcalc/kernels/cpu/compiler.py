@@ -15,7 +15,8 @@ from gpcalc.kernels.cpu.target import Target, host_target
 from gpcalc.kernels.signature import Signature
 from gpcalc.runtime.cache import cache_folder, read_entry, write_entry
 
-Generator = Callable[..., None]  # (code, target, *description)
+Generator = Callable[..., None]  # writes a kernel, given the `Function`, the `Target` and the kernel's description
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def vector_lanes(dtype: str) -> int:
@@ -49,15 +50,18 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 
 def generate(generator: Generator, dtype: str, target: Target, *description: Hashable) -> Function:
+    """Run a generator, and return the code that it wrote."""
     code = Function(generator.__name__.removeprefix("generate_"), dtype, target.vector_bytes)
     generator(code, target, *description)
     return code
 
 
 def optimise(code: Function, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """Parse and tidy the IR. The machine that is returned with it can emit assembly, or an object file."""
     machine = _machine(target)
     module = llvm.parse_assembly(code.text())
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.triple = target.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     # The generator has already vectorised, hoisted and ordered. The standard pipeline only adds spills.
     passes = llvm.create_new_module_pass_manager()
@@ -71,16 +75,23 @@ def optimise(code: Function, target: Target) -> tuple[llvm.ModuleRef, llvm.Targe
 
 @cache
 def _generator_version() -> str:
+    """A digest of all source in `kernels/`, so that no change there can meet stale machine code in the cache."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def _read_verified(path: Path) -> bytes | None:
-    entry = read_entry(path)
-    return entry[32:] if entry and hashlib.sha256(entry[32:]).digest() == entry[:32] else None
+    """An entry after its digest, or None if it is missing or damaged."""
+    stored = read_entry(path) or b""
+    entry = stored[_DIGEST_BYTES:]
+    return entry if hashlib.sha256(entry).digest() == stored[:_DIGEST_BYTES] else None
 
 
 def load_kernel(generator: Generator, dtype: str, *description: Hashable) -> Kernel:
+    """The kernel that `generator` writes for this CPU: from memory, from the cache on disk, or compiled now.
+
+    The `repr` of the description is part of the key on disk, so it must tell different kernels apart.
+    """
     return _load_kernel(generator, dtype, host_target(), description)
 
 

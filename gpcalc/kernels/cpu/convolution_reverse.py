@@ -1,28 +1,51 @@
 """The reverse of the fused convolution.
 
-Channels are the SIMD lanes. The loops run receiver → input block → edge → harmonic degrees → channels, so
-that an edge's gradient stays in registers and the receiver's coupled adjoints stay in the L1 cache.
+Channels are the lanes. The loops run receiver → input block → range of channels → edge → stage → vector of channels.
+The channels are innermost so that an edge's gradient, which is a sum over them, stays in registers.
+
+After what `receiver.py` puts there, the scratch memory holds:
+
+    sums      [edge][index][lane]     The gradients of the edge's length and harmonics, summed over the vectors of
+                                      channels so far. The lanes are added up only at the end.
+    records   [vector][item][lane]    For each vector of the current range of channels: the receiver's coupled
+                                      gradients, and the current edge's radial weights and slopes. A range is short
+                                      enough for these to stay in the L1 cache.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import chain, groupby, zip_longest
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable, channel_runs
 from gpcalc.kernels.cpu.printer import Printer, given
-from gpcalc.kernels.cpu.receiver import L1_BUDGET, ReceiverEdges, input_passes
+from gpcalc.kernels.cpu.receiver import ReceiverEdges, input_passes
 from gpcalc.kernels.cpu.target import Target
-from gpcalc.kernels.expression import ZERO, symbol
+from gpcalc.kernels.expression import ZERO, Expr, symbol
 from gpcalc.kernels.irreps import width
-from gpcalc.kernels.ops.convolution import WEIGHT, ConvolutionSpec, Path, coupled_adjoints, harmonic_indices, jacobian
+from gpcalc.kernels.ops import spline
+from gpcalc.kernels.ops.convolution import WEIGHT, ConvolutionSpec, Path, coupled_gradients, feature, grad_message
+from gpcalc.kernels.ops.harmonics import (
+    LENGTH,
+    chain_rule,
+    grad_geometry,
+    harmonic,
+    harmonic_count,
+    harmonic_indices,
+    jacobian,
+)
 from gpcalc.kernels.signature import ROWS
-from gpcalc.kernels.tables.packed import control_column, paths_from
+from gpcalc.kernels.tables.packed import control_column
 from gpcalc.kernels.tables.slopes import slope_rows
 
 _WEIGHTS_PER_PASS = 1100  # on any CPU, since a pass costs more to begin than in the forward kernel
+_RECORD_BYTES = 24_000  # of one range of channels; the smallest L1 caches have 32 kB
+_SLOPE = symbol("slope")  # of the radial weight
+
+Load = Callable[[], Value]
+Loads = dict[Expr, Load]
 
 
 def generate_convolution_reverse(
@@ -31,50 +54,41 @@ def generate_convolution_reverse(
     """It adds to `grad_vectors`, and with `to_features` to `grad_features`."""
     reverse = _Reverse(code, target, spec, order, to_features)
     for sources in input_passes(spec, _WEIGHTS_PER_PASS):
-        with code.loop(0, reverse.edges.count) as receiver:
-            scratch = reverse.begin(receiver, sources)
-            for source in sources:
-                paths = paths_from(spec, source)
-                keys = [(path, item) for path in paths for item in (*reverse.coupled[path], "weight", "slope")]
-                slots = {key: slot for slot, key in enumerate(keys)}
-                fitting = max(L1_BUDGET // (len(slots) * target.vector_bytes), 1)
-                for start, stop, lanes in channel_runs(spec.inputs[source].channels, code.lanes):
-                    length = lanes * max(n for n in range(1, fitting + 1) if (stop - start) // lanes % n == 0)
-                    with code.loop(start, stop, length) as first:
-                        reverse.sweep(receiver, _Sweep(code, source, first, length, lanes, scratch, slots))
-            reverse.finish()
+        with code.loop(0, code.count) as receiver:
+            reverse.receiver(receiver, sources)
 
 
 @dataclass(frozen=True)
-class _Sweep:
+class _ChannelRange:
     """A range of one input block's channels, with a record in scratch memory for each vector of them."""
 
     code: Function
     source: int
-    first: Value
+    first: Value  # channel
     length: int
-    lanes: int
-    scratch: Pointer
-    slots: dict[tuple[Path, object], int]
+    lanes: int  # in use
+    records: Pointer
+    slots: dict[tuple[Path, Expr], int]  # where each item lies in a record
 
     @contextmanager
-    def each(self) -> Iterator[tuple[Value, Pointer]]:
-        with self.code.loop(0, self.length, self.lanes) as step:
-            yield self.first + step, self.scratch + step * len(self.slots)
+    def each_vector(self) -> Iterator[tuple[Value, Pointer]]:
+        """A loop, which gives each vector's first channel and its record."""
+        with self.code.loop(0, self.length, self.lanes) as offset:
+            yield self.first + offset, self.records + offset * len(self.slots)
 
-    def load(self, record: Pointer, path: Path, item: object) -> Value:
+    def load(self, record: Pointer, path: Path, item: Expr) -> Value:
         return record.load(self.slots[path, item] * self.code.lanes, self.code.lanes, volatile=True)
 
-    def store(self, record: Pointer, path: Path, item: object, value: Value) -> None:
+    def store(self, record: Pointer, path: Path, item: Expr, value: Value) -> None:
         record.store(self.slots[path, item] * self.code.lanes, value)
 
 
 class _Stage(NamedTuple):
-    """One loop over a sweep's channels, and the gradients that it adds to."""
+    """One loop over a range's channels for one edge: the paths that it takes, and the gradients that it adds to."""
 
     paths: list[Path]
-    radial: bool  # of the features and the distance; that needs a register for each harmonic
-    angular: bool  # of the harmonics; that needs one for each of their sums
+    radial: bool  # those of the features and the length
+    angular: bool  # those of the harmonics
 
     @property
     def harmonics(self) -> list[int]:
@@ -82,162 +96,274 @@ class _Stage(NamedTuple):
 
     @property
     def registers(self) -> int:
-        return self.radial * (len(self.harmonics) + 4) + self.angular * (len(self.harmonics) + 2)
+        """About how many it keeps in use."""
+        count = 0
+        if self.radial:  # each harmonic's value, three running sums, and the sum for the length
+            count += len(self.harmonics) + 4
+        if self.angular:  # each harmonic's sum, a feature, and its product with the weight
+            count += len(self.harmonics) + 2
+        return count
 
 
 def _stages(paths: list[Path], registers: int) -> list[_Stage]:
-    """Few stages load the least, but a stage that spills its registers loads more still."""
+    """Few stages load the least, but a stage that spills its registers loads more still.
+
+    So the paths of one degree join the stage before if both fit together, and make two stages if they alone do not.
+    """
     stages: list[_Stage] = []
-    for _, same_degree in groupby(sorted(paths, key=lambda path: path.degree), lambda path: path.degree):
-        stage = _Stage(list(same_degree), True, True)
+    for _, same_degree in groupby(sorted(paths, key=lambda path: path.degree), key=lambda path: path.degree):
+        stage = _Stage(list(same_degree), radial=True, angular=True)
         if stage.registers > registers:
             stages += [stage._replace(angular=False), stage._replace(radial=False)]
-        elif stages and (joined := stage._replace(paths=stages[-1].paths + stage.paths)).registers <= registers:
-            stages[-1] = joined
+        elif stages and stage._replace(paths=stages[-1].paths + stage.paths).registers <= registers:
+            stages[-1] = stage._replace(paths=stages[-1].paths + stage.paths)
         else:
             stages.append(stage)
     return stages
 
 
+class _Operands(NamedTuple):
+    """What the innermost code reads, for one edge and one vector of channels."""
+
+    shared: Loads  # the harmonics, and the sender's features
+    weights: dict[Path, Load]
+    slopes: dict[Path, Load]
+    coupled: dict[Path, Loads]
+
+
 class _Reverse:
+    """Writes the kernel. Its methods go from the outermost loop to the innermost."""
+
     def __init__(self, code: Function, target: Target, spec: ConvolutionSpec, order: int, to_features: bool) -> None:
-        self.code, self.target, self.spec, self.to_features = code, target, spec, to_features
-        self.formulas = {path: spec.reverse(path) for path in spec.paths}
-        self.coupled = {path: coupled_adjoints(parts) for path, parts in self.formulas.items()}
-        self.jacobian = jacobian(spec.max_degree)
-        self.edges = ReceiverEdges(code, spec, order, with_slopes=True)
-        self.adjoints = code.array("grad_messages", ROWS, width(spec.messages))
-        self.by_vector = code.array("grad_vectors", "edges", 3)
+        self._code = code
+        self._target = target
+        self._spec = spec
+        self._to_features = to_features
+        self._formulas = {path: spec.reverse(path) for path in spec.paths}
+        self._coupled = {path: coupled_gradients(parts) for path, parts in self._formulas.items()}
+        self._sums_per_edge = harmonic_count(spec.max_degree)
+
+        self._edges = ReceiverEdges(code, spec, order, with_slopes=True)
+        self._grad_messages = code.array("grad_messages", ROWS, width(spec.messages))
+        self._grad_vectors = code.array("grad_vectors", "edges", 3)
         if to_features:
-            self.by_feature = code.array("grad_features", "sum_count", width(spec.inputs))
-            self.targets = code.array("sum_rows", "edges", dtype="int32")  # the row there that each edge adds to
+            self._grad_features = code.array("grad_features", "sum_count", width(spec.inputs))
+            self._sum_rows = code.array("sum_rows", "edges", dtype="int32")  # the row there that each edge adds to
 
-    def begin(self, receiver: Value, sources: list[int]) -> Pointer:
-        """Returns the scratch that is left."""
-        geometry = [*(symbol("harmonic", index) for index in range(1, len(self.jacobian))), *chain(*self.jacobian)]
-        self._sums = self.edges.prepare(receiver, sources, geometry)
+    def receiver(self, receiver: Value, sources: list[int]) -> None:
+        """All that one receiver adds to the gradients, along the paths from these input blocks."""
+        geometry = [harmonic(index) for index in range(1, self._sums_per_edge)]
+        for derivatives in jacobian(self._spec.max_degree):
+            geometry += derivatives
+        self._sums = self._edges.prepare(receiver, sources, geometry)
         self._first_source = sources[0]
-        return self._sum(self.edges.degree, 0)
-
-    def _clear_sums(self, edge: Value, sweep: _Sweep) -> None:
-        """In a receiver's first sweep. A loop of its own would do nothing but wait for the cache."""
-        if sweep.source == self._first_source:
-            with self.code.when(sweep.first.equals(0)):
-                for index in range(len(self.jacobian)):
-                    self._sum(edge, index).store(0, self.code.zeros())
+        records = self._sum(self._edges.edge_count, 0)
+        for source in sources:
+            self._input_block(receiver, source, records)
+        self._apply_chain_rule()
 
     def _sum(self, edge: Value, index: int) -> Pointer:
-        """A vector of partial sums of dE/d(an edge's harmonic), or at index 0 of dE/d(its length)."""
-        return self._sums + edge * (len(self.jacobian) * self.code.lanes) + index * self.code.lanes
+        """Where the partial sums of one of an edge's harmonics, or of its `LENGTH`, lie."""
+        return self._sums + edge * (self._sums_per_edge * self._code.lanes) + index * self._code.lanes
 
-    def finish(self) -> None:
-        """The chain rule, from the sums to the edge vectors."""
-        code, edges = self.code, self.edges
-        with code.loop(0, edges.degree) as edge:
-            geometry, by_vector = edges.geometry(edge), [code.zeros()] * 3
-            for index, slopes in enumerate(self.jacobian):
+    def _apply_chain_rule(self) -> None:
+        """From each edge's sums to the gradient of its vector."""
+        code = self._code
+        edges = self._edges
+        with code.loop(0, edges.edge_count) as edge:
+            geometry = edges.geometry(edge)
+            grad_vector = [code.zeros() for _ in range(3)]
+            for index in range(self._sums_per_edge):
                 sums = self._sum(edge, index).load(0, code.lanes)
-                by_vector = [code.fma(sums, geometry[s](), v) for s, v in zip(slopes, by_vector, strict=True)]
-            for axis, component in enumerate(by_vector):
-                self.by_vector.add((edges.first + edge) * 3 + axis, component.lane_sum())
+                printer = Printer(code, geometry | {grad_geometry(index): given(sums)})
+                for axis, term in enumerate(chain_rule(self._spec.max_degree, index)):
+                    grad_vector[axis] = printer.accumulate(grad_vector[axis], term)
+            for axis, component in enumerate(grad_vector):
+                self._grad_vectors.add((edges.first + edge) * 3 + axis, component.lane_sum())
 
-    def sweep(self, receiver: Value, sweep: _Sweep) -> None:
-        """One pass over a receiver's edges."""
-        code, paths = self.code, paths_from(self.spec, sweep.source)
-        with sweep.each() as (channel, record):
-            row = self.adjoints + (receiver * width(self.spec.messages) + channel)
-            for path in paths:
-                values = [row.load(at, sweep.lanes).resize(code.lanes) for at in self.spec.message_offsets(path)]
-                printer = Printer(code, {symbol("adjoint", c): given(v) for c, v in enumerate(values)})
-                for node in self.coupled[path]:
-                    sweep.store(record, path, node, printer(node))
+    def _input_block(self, receiver: Value, source: int, records: Pointer) -> None:
+        """Cut the block's channels into equal ranges, as long as their records may be."""
+        code = self._code
+        slots: dict[tuple[Path, Expr], int] = {}
+        for path in self._spec.paths_from(source):
+            for item in (*self._coupled[path], WEIGHT, _SLOPE):
+                slots[path, item] = len(slots)
+        most_vectors = max(_RECORD_BYTES // (len(slots) * self._target.vector_bytes), 1)
 
-        *stages, last = _stages(paths, self.target.registers)
-        with code.loop(0, self.edges.degree) as edge:
-            self._clear_sums(edge, sweep)
-            self._weigh(edge, paths, sweep)
+        for start, stop, lanes in channel_runs(self._spec.inputs[source].channels, code.lanes):
+            all_vectors = (stop - start) // lanes
+            vectors = max(count for count in range(1, most_vectors + 1) if all_vectors % count == 0)
+            self._edges.reserve_scratch(vectors * len(slots) * code.lanes, per_edge=self._sums_per_edge * code.lanes)
+            with code.loop(start, stop, vectors * lanes) as first:
+                channels = _ChannelRange(code, source, first, vectors * lanes, lanes, records, slots)
+                self._couple(receiver, channels)
+                self._visit_edges(channels)
+
+    def _couple(self, receiver: Value, channels: _ChannelRange) -> None:
+        """Put the coupled gradients, which all of the receiver's edges share, into the records."""
+        code = self._code
+        with channels.each_vector() as (channel, record):
+            row = self._grad_messages + (receiver * width(self._spec.messages) + channel)
+            for path in self._spec.paths_from(channels.source):
+                inputs = {}
+                for component, column in enumerate(self._spec.message_offsets(path)):
+                    inputs[grad_message(component)] = given(row.load(column, channels.lanes).resize(code.lanes))
+                printer = Printer(code, inputs)
+                for node in self._coupled[path]:
+                    channels.store(record, path, node, printer(node))
+
+    def _visit_edges(self, channels: _ChannelRange) -> None:
+        *stages, last_stage = _stages(self._spec.paths_from(channels.source), self._target.registers)
+        with self._code.loop(0, self._edges.edge_count) as edge:
+            self._clear_sums(edge, channels)
+            self._store_weights(edge, channels)
             for stage in stages:
-                self._add_gradients(edge, stage, sweep, lambda channel: None)
-            self._add_gradients(edge, last, sweep, self._prefetcher(edge, paths))
+                self._run_stage(edge, stage, channels, prefetched=[])
+            self._run_stage(edge, last_stage, channels, prefetched=self._next_edges_rows(edge, channels.source))
 
-    def _weigh(self, edge: Value, paths: list[Path], sweep: _Sweep) -> None:
-        """Put the radial weights and their slopes into the sweep's records."""
-        code, edges, order = self.code, self.edges, self.edges.order
-        values = [edges.basis(edge, k) for k in range(order)]
-        slopes = {k: edges.slope_basis(edge, k) for k in slope_rows(order, code.dtype)}
-        window = edges.window(edge, sweep.source)
-        keeps_digits = code.dtype == "float32" and order > 4  # long polynomials round too much for the plain sum
-        with sweep.each() as (channel, record):
-            for path in paths:
-                controls = {k: edges.table.control(window + channel, path, k) for k in slopes}
-                sweep.store(record, path, "weight", code.dot([controls[k] for k in range(order)], values))
-                if keeps_digits:  # the slopes sum to zero, so the first row may be taken from the others
-                    controls = {k: control - controls[0] for k, control in controls.items() if k}
-                sweep.store(record, path, "slope", code.dot(list(controls.values()), [slopes[k] for k in controls]))
+    def _clear_sums(self, edge: Value, channels: _ChannelRange) -> None:
+        """On a receiver's first visit to the edge. A loop of its own would do nothing but wait for the cache."""
+        if channels.source == self._first_source:
+            with self._code.when(channels.first.equals(0)):
+                for index in range(self._sums_per_edge):
+                    self._sum(edge, index).store(0, self._code.zeros())
 
-    def _gradient_row(self, edge: Value) -> Pointer:
-        return self.by_feature + self.targets.load(self.edges.first + edge).to("i64") * width(self.spec.inputs)
+    def _store_weights(self, edge: Value, channels: _ChannelRange) -> None:
+        """Put the edge's radial weights and their slopes into the records."""
+        code = self._code
+        edges = self._edges
+        rows = slope_rows(edges.order, code.dtype)
+        weight = spline.weight(edges.order, by_differences=False)
+        # In float32, the plain sum of a long polynomial rounds too much.
+        slope = spline.slope(edges.order, code.dtype, by_differences=code.dtype == "float32" and edges.order > 4)
 
-    def _prefetcher(self, edge: Value, paths: list[Path]) -> Callable[[Value], None]:
-        """For each vector of channels, fetches its share of the next edge's rows. Of the table's, the last is new."""
-        edges, source, lanes = self.edges, paths[0].source, self.code.lanes
-        ahead, columns = (edge + 1).at_most(edges.degree - 1), self.spec.feature_columns(source)
-        rows = [edges.sender(ahead), self._gradient_row(ahead)] if self.to_features else []
-        blocks = [(row + columns[0], len(columns)) for row in rows]
-        blocks += [
-            (edges.window(ahead, source) + control_column(self.spec, paths[0], edges.order - 1, lanes), len(paths))
-        ]
+        bases = {spline.basis(k): given(edges.basis(edge, k)) for k in range(edges.order)}
+        bases |= {spline.slope_basis(k): given(edges.slope_basis(edge, k)) for k in rows}
+        window = edges.window(edge, channels.source)
+        with channels.each_vector() as (channel, record):
+            for path in self._spec.paths_from(channels.source):
+                controls = {spline.control(k): given(edges.control(window + channel, path, k)) for k in rows}
+                printer = Printer(code, bases | controls)
+                channels.store(record, path, WEIGHT, printer(weight))
+                channels.store(record, path, _SLOPE, printer(slope))
 
-        def prefetch(channel: Value) -> None:
-            for start, vectors in blocks:
-                (start + channel * vectors).prefetch(vectors * lanes)
+    def _grad_features_row(self, edge: Value) -> Pointer:
+        row = self._sum_rows.load(self._edges.first + edge).to_index()
+        return self._grad_features + row * width(self._spec.inputs)
 
-        return prefetch
+    def _next_edges_rows(self, edge: Value, source: int) -> list[tuple[Pointer, int]]:
+        """The memory that the next edge will need: where each stretch begins, and its reals for each channel."""
+        edges = self._edges
+        ahead = (edge + 1).at_most(edges.edge_count - 1)
+        stretches = []
+        if self._to_features:
+            columns = self._spec.feature_columns(source)
+            for row in (edges.sender(ahead), self._grad_features_row(ahead)):
+                stretches.append((row + columns[0], len(columns)))
+        # Edges come by rising distance, so of the rows of controls only the last is likely to be new.
+        paths = self._spec.paths_from(source)
+        last_row = control_column(self._spec, paths[0], edges.order - 1, self._code.lanes)
+        stretches.append((edges.window(ahead, source) + last_row, len(paths)))
+        return stretches
 
-    def _add_gradients(self, edge: Value, stage: _Stage, sweep: _Sweep, prefetch: Callable[[Value], None]) -> None:
-        code, edges, lanes = self.code, self.edges, sweep.lanes
-        geometry, sender = edges.geometry(edge), edges.sender(edge)
-        if self.to_features:
-            target = self._gradient_row(edge)
-        angles = {
-            node: given(geometry[node]()) for node in (symbol("harmonic", i) for i in stage.harmonics * stage.radial)
-        }
-        indices = [0] * stage.radial + stage.harmonics * stage.angular
-        sums = {index: Variable(self._sum(edge, index).load(0, code.lanes)) for index in indices}
-        spare = max(self.target.registers - stage.registers - 1, 0)
+    def _run_stage(
+        self, edge: Value, stage: _Stage, channels: _ChannelRange, prefetched: list[tuple[Pointer, int]]
+    ) -> None:
+        """The innermost loop: over a range's vectors of channels, for one edge and the stage's paths.
 
-        with sweep.each() as (channel, record):
-            prefetch(channel)
-            keys = [(path, item) for item in ("weight", "slope") for path in stage.paths]
-            radial: dict[tuple[Path, str], Callable[[], Value]] = {k: partial(sweep.load, record, *k) for k in keys}
-            radial |= {key: cache(radial[key]) for key in keys[:spare]}
-            features = {
-                n: cache(load) for n, load in edges.feature_loads(sender + channel, sweep.source, lanes).items()
-            }
-            for a, column in enumerate(self.spec.feature_columns(sweep.source)):
-                by_feature = by_distance = None
-                if stage.radial and self.to_features:
-                    by_feature = (target + channel).load(column, lanes, volatile=True).resize(code.lanes)
-                for path in stage.paths:
-                    loads = {node: partial(sweep.load, record, path, node) for node in self.coupled[path]}
-                    printer = Printer(code, angles | features | loads | {WEIGHT: radial[path, "weight"]})
-                    part, unweighted = self.formulas[path][a], None
-                    # One load of a coupled adjoint serves both of its terms.
-                    for term, index, node in zip_longest(
-                        part.unweighted, harmonic_indices(path.degree), part.harmonics
-                    ):
-                        if stage.radial and term is not ZERO:
-                            unweighted = printer.accumulate(unweighted, term) if unweighted else printer(term)
-                        if stage.angular and node:
-                            sums[index].set(printer.accumulate(sums[index].get(), node))
-                        printer.forget(loads)
-                    if unweighted:
-                        by_feature = by_feature and code.fma(unweighted, radial[path, "weight"](), by_feature)
-                        slope = radial[path, "slope"]()
-                        by_distance = code.fma(unweighted, slope, by_distance) if by_distance else unweighted * slope
-                if by_feature:
-                    (target + channel).store(column, by_feature.resize(lanes))
-                if by_distance:
-                    sums[0].set(code.fma(by_distance, features[symbol("feature", a)](), sums[0].get()))
+        The edge's sums that the stage adds to are loaded into registers before the loop, and stored after it. Each
+        turn also prefetches its share of the `prefetched` stretches.
+        """
+        code = self._code
+        edges = self._edges
+        geometry = edges.geometry(edge)
+        sender = edges.sender(edge)
+        grad_row = self._grad_features_row(edge) if stage.radial and self._to_features else None
+
+        harmonics: Loads = {}
+        summed = []
+        if stage.radial:
+            harmonics = {harmonic(index): given(geometry[harmonic(index)]()) for index in stage.harmonics}
+            summed.append(LENGTH)
+        if stage.angular:
+            summed += stage.harmonics
+        sums = {index: Variable(self._sum(edge, index).load(0, code.lanes)) for index in summed}
+
+        with channels.each_vector() as (channel, record):
+            for start, reals_per_channel in prefetched:
+                (start + channel * reals_per_channel).prefetch(reals_per_channel * code.lanes)
+            features = edges.feature_loads(sender + channel, channels.source, channels.lanes)
+            shared = harmonics | {node: cache(load) for node, load in features.items()}
+            operands = self._operands(stage, channels, record, shared)
+
+            for a, column in enumerate(self._spec.feature_columns(channels.source)):
+                if grad_row is None:
+                    _, grad_length = self._feature_component(a, stage, operands, sums, grad_feature=None)
+                else:
+                    earlier = (grad_row + channel).load(column, channels.lanes, volatile=True).resize(code.lanes)
+                    grad_feature, grad_length = self._feature_component(a, stage, operands, sums, earlier)
+                    assert grad_feature is not None
+                    (grad_row + channel).store(column, grad_feature.resize(channels.lanes))
+                if grad_length is not None:
+                    sums[LENGTH].set(code.fma(grad_length, shared[feature(a)](), sums[LENGTH].get()))
+
         for index, running in sums.items():
             self._sum(edge, index).store(0, running.get())
+
+    def _operands(self, stage: _Stage, channels: _ChannelRange, record: Pointer, shared: Loads) -> _Operands:
+        """Registers that the stage leaves free keep weights, and then slopes. The others are loaded at each use."""
+        spare = self._target.registers - stage.registers - 1
+        operands = _Operands(shared, weights={}, slopes={}, coupled={})
+        for item, loads in ((WEIGHT, operands.weights), (_SLOPE, operands.slopes)):
+            for path in stage.paths:
+                load = partial(channels.load, record, path, item)
+                loads[path] = cache(load) if spare > 0 else load
+                spare -= 1
+        for path in stage.paths:
+            operands.coupled[path] = {node: partial(channels.load, record, path, node) for node in self._coupled[path]}
+        return operands
+
+    def _feature_component(
+        self, a: int, stage: _Stage, operands: _Operands, sums: dict[int, Variable], grad_feature: Value | None
+    ) -> tuple[Value | None, Value | None]:
+        """The arithmetic for component `a` of the sender's feature, along all the stage's paths.
+
+        With u = Σ_b harmonic[b] · coupled[a, b], each path adds
+
+            u · weight                          to the gradient of feature[a],
+            u · slope · feature[a]              to that of the length, and
+            coupled[a, b] · weight · feature[a] to that of harmonic[b].
+
+        The last goes straight into `sums`. Returned are `grad_feature` with the first added, unless it is None, and
+        the sum of u · slope, which the caller multiplies by the feature. That is None in a stage that is not radial.
+        """
+        code = self._code
+        grad_length = None
+        for path in stage.paths:
+            unweighted = self._path(a, path, stage, operands, sums)
+            if unweighted is None:
+                continue
+            if grad_feature is not None:
+                grad_feature = code.fma(unweighted, operands.weights[path](), grad_feature)
+            slope = operands.slopes[path]()
+            grad_length = unweighted * slope if grad_length is None else code.fma(unweighted, slope, grad_length)
+        return grad_feature, grad_length
+
+    def _path(self, a: int, path: Path, stage: _Stage, operands: _Operands, sums: dict[int, Variable]) -> Value | None:
+        """Add to the harmonics' sums if the stage is angular, and return u if it is radial and u has any term.
+
+        Both go harmonic by harmonic, so that one load of a coupled gradient serves its two uses.
+        """
+        part = self._formulas[path][a]
+        printer = Printer(self._code, operands.shared | operands.coupled[path] | {WEIGHT: operands.weights[path]})
+        unweighted = None
+        # A path of degree 0 has one term of u, and no harmonic.
+        for term, index, grad_harmonic in zip_longest(
+            part.unweighted, harmonic_indices(path.degree), part.grad_harmonics
+        ):
+            if stage.radial and term is not ZERO:
+                unweighted = printer(term) if unweighted is None else printer.accumulate(unweighted, term)
+            if stage.angular and index is not None:
+                sums[index].set(printer.accumulate(sums[index].get(), grad_harmonic))
+            printer.forget(operands.coupled[path])
+        return unweighted

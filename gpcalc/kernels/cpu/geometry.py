@@ -1,9 +1,11 @@
-"""The two ends of a step: positions to edge vectors, and edge gradients to forces and virials."""
+"""The two ends of a step: positions to edge vectors, and edge grad_vectors to forces and virials."""
 
 from gpcalc.domain.conventions import VOIGT
 from gpcalc.kernels.cpu.builder import Function, Variable
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE
+
+_COLUMNS = 3 + len(VOIGT)  # forces and virials
 
 
 def generate_select(code: Function, _: Target) -> None:
@@ -27,7 +29,8 @@ def generate_select(code: Function, _: Target) -> None:
         centre = [positions.load(receiver * 3 + axis) for axis in range(3)]
         nearest = Variable(limit)
         with code.loop(skin_starts.load(receiver), skin_starts.load(receiver + 1)) as candidate:
-            site, slot = skin_sites.load(candidate).to("i64"), kept.get()
+            site = skin_sites.load(candidate).to_index()
+            slot = kept.get()
             vector = [site_positions.load(site * 3 + axis) - centre[axis] for axis in range(3)]
             # Always writing, and advancing only if the edge stays, avoids an unpredictable branch.
             sites.store(slot, site)
@@ -36,7 +39,7 @@ def generate_select(code: Function, _: Target) -> None:
                 vectors.store(slot * 3 + axis, component)
             square = code.dot(vector, vector)
             nearest.set(square.at_most(nearest.get()))
-            kept.set(slot + (square < limit).to("i64"))
+            kept.set(slot + (square < limit).to_index())
         starts.store(receiver + 1, kept.get())
         shortest.store(receiver, nearest.get())
 
@@ -46,18 +49,22 @@ def generate_spread(code: Function, _: Target) -> None:
     starts = code.array("edge_starts", ROWS_AND_ONE, dtype="int64")
     senders = code.array("senders", "edges", dtype="int32")
     vectors = code.array("vectors", "edges", 3)
-    gradients = code.array("grad_vectors", "edges", 3)
-    rows = code.array("forces_and_virials", "local", 9, dtype="float64")
+    grad_vectors = code.array("grad_vectors", "edges", 3)
+    rows = code.array("forces_and_virials", "local", _COLUMNS, dtype="float64")
 
     with code.loop(0, code.count) as receiver:
-        sums = [Variable(code.constant(0, "double")) for _ in range(9)]
+        sums = [Variable(code.constant(0, "double")) for _ in range(_COLUMNS)]
         with code.loop(starts.load(receiver), starts.load(receiver + 1)) as edge:
-            vector = [vectors.load(edge * 3 + axis).to("double") * 0.25 for axis in range(3)]
-            slope = [gradients.load(edge * 3 + axis).to("double") for axis in range(3)]
-            half_virial = [code.dot([vector[a], vector[b]], [slope[b], slope[a]]) for a, b in VOIGT]
-            sender = rows + senders.load(edge).to("i64") * 9
-            for column, value in enumerate(slope + half_virial):
+            # One half makes the virial symmetric, and another shares it between the edge's ends.
+            quarter_vector = [vectors.load(edge * 3 + axis).to("double") * 0.25 for axis in range(3)]
+            gradient = [grad_vectors.load(edge * 3 + axis).to("double") for axis in range(3)]
+            half_virial = [
+                code.dot([quarter_vector[a], quarter_vector[b]], [gradient[b], gradient[a]]) for a, b in VOIGT
+            ]
+            sender = rows + senders.load(edge).to_index() * _COLUMNS
+            for column, value in enumerate(gradient + half_virial):
                 sums[column].set(sums[column].get() + value)
-                sender.add(column, value * -1 if column < 3 else value)
+                is_force = column < 3  # the two ends get opposite forces, and the same virial
+                sender.add(column, value * -1 if is_force else value)
         for column, running in enumerate(sums):
-            rows.add(receiver * 9 + column, running.get())
+            rows.add(receiver * _COLUMNS + column, running.get())

@@ -1,11 +1,17 @@
 """The equivariant linear map on a tile of rows.
 
-It is generated rather than left to BLAS because a row's result is then the same in any tile, on any
-thread and rank, and because the blocks of a feature row need no copying into matrices.
+It is generated rather than left to BLAS because a row's result is then the same in any tile, on any thread and rank,
+and because the blocks of a feature row need no copying into matrices.
+
+Each matrix is cut into *panels* of a few vectors of output columns, and the weights lie as
+[element][matrix][panel][input channel][column]. The kernel takes one panel and several rows at a time, and keeps all
+their sums in registers while it runs down the panel.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,14 +25,14 @@ from gpcalc.kernels.signature import ROWS
 from gpcalc.runtime.alignment import aligned, aligned_zeros
 
 MOST_ROWS = 192  # in a tile whose matrices depend on the element
-_PANEL_VECTORS = 2  # output columns that are summed together, in vectors
-_UNROLLED = 4
-_ROWS_AHEAD = 8  # a panel outgrows the L1 cache, so its rows are fetched early
+_PANEL_VECTORS = 2
+_UNROLLED = 4  # input channels in one turn of the innermost loop
+_CHANNELS_AHEAD = 8  # a panel outgrows the L1 cache, so its weights are fetched this early
 
 
 @dataclass(frozen=True)
 class LinearOptions:
-    accumulate: bool = False
+    accumulate: bool = False  # add to the outputs
     biased: bool = False
     by_element: bool = False
 
@@ -42,12 +48,14 @@ def linear_kernel(
     """The kernel with its weights bound. `inputs` and `outputs` are left, and with `slots` also `numbers`."""
     panel = _PANEL_VECTORS * vector_lanes(dtype)
     elements = 1 if slots is None else len(matrices[0])
-    starts = _weight_starts(spec, panel)
+    starts = _matrix_starts(spec, panel)
     weights = aligned_zeros(elements * starts[-1], dtype).reshape(elements, starts[-1])
-    for start, matrix in zip(starts, matrices, strict=False):
-        padded = np.pad(matrix.reshape(elements, *matrix.shape[-2:]), [(0, 0), (0, 0), (0, -matrix.shape[-1] % panel)])
-        panels = padded.reshape(*padded.shape[:2], -1, panel).swapaxes(1, 2).reshape(elements, -1)
-        weights[:, start : start + panels.shape[1]] = panels
+    for index, matrix in enumerate(matrices):
+        depth, columns = matrix.shape[-2:]
+        padded = np.pad(matrix.reshape(elements, depth, columns), [(0, 0), (0, 0), (0, -columns % panel)])
+        panels = padded.reshape(elements, depth, -1, panel).swapaxes(1, 2)
+        weights[:, starts[index] : starts[index + 1]] = panels.reshape(elements, -1)
+
     options = LinearOptions(accumulate, biased=bias is not None, by_element=slots is not None)
     kernel = load_kernel(generate_linear, dtype, spec, options).bind(weights=weights)
     if bias is not None:
@@ -57,136 +65,188 @@ def linear_kernel(
     return kernel
 
 
-def _weight_starts(spec: LinearSpec, panel: int) -> list[int]:
-    """Where each matrix starts, and last their total size. Columns are padded to whole panels."""
-    sizes = [spec.inputs[i].channels * -(-spec.outputs[o].channels // panel) * panel for i, o in spec.pairs]
-    return np.cumsum([0, *sizes]).tolist()
-
-
-Addresses = Callable[[Value, int], list[tuple[Pointer, Pointer]]]  # (first row, rows) → their inputs and outputs
+def _matrix_starts(spec: LinearSpec, panel: int) -> list[int]:
+    """Where each matrix starts among an element's weights, and last their total size."""
+    starts = [0]
+    for source, target in spec.pairs:
+        panels = math.ceil(spec.outputs[target].channels / panel)
+        starts.append(starts[-1] + spec.inputs[source].channels * panels * panel)
+    return starts
 
 
 def generate_linear(code: Function, target: Target, spec: LinearSpec, options: LinearOptions) -> None:
+    """It fills `outputs`, or adds to them."""
     linear = _Linear(code, target, spec, options)
     if options.by_element:
         linear.multiply_by_element()
     else:
-        linear.multiply(linear.weights, linear.rows, None)
-    for o in sorted(set(range(len(spec.outputs))) - {o for _, o in spec.pairs}):
-        linear.fill_unfed(o)
+        linear.multiply(linear.weights, code.count, listed=None)
+    fed = {block for _, block in spec.pairs}
+    for block in range(len(spec.outputs)):
+        if block not in fed:
+            linear.fill_unfed(block)
+
+
+class _Panel(NamedTuple):
+    """Some columns of one matrix."""
+
+    source: int  # the input block
+    target: int  # the output block
+    first_column: Value
+    columns: int
+    weights: Pointer
+    bias: Pointer | None
+
+
+class _Line(NamedTuple):
+    """One component of one row: where its input channels begin, and where the panel's outputs go."""
+
+    inputs: Pointer
+    outputs: Pointer
+
+
+Lines = Callable[[Value, int], list[_Line]]  # from a first line and a number of lines
 
 
 class _Linear:
+    """Writes the kernel."""
+
     def __init__(self, code: Function, target: Target, spec: LinearSpec, options: LinearOptions) -> None:
-        self.code, self.spec, self.options = code, spec, options
-        self.panel = _PANEL_VECTORS * code.lanes
-        self.heights = (12, 4, 1) if target.roomy else (6, 2, 1)
-        self.rows = code.count
-        self.source = code.array("inputs", ROWS, width(spec.inputs))
-        self.result = code.array("outputs", ROWS, width(spec.outputs))
-        self.weights = code.array("weights", "elements", _weight_starts(spec, self.panel)[-1])
+        self._code = code
+        self._spec = spec
+        self._options = options
+        self._panel_width = _PANEL_VECTORS * code.lanes
+        self._matrix_starts = _matrix_starts(spec, self._panel_width)
+        self._heights = (12, 4, 1) if target.roomy else (6, 2, 1)  # lines at a time; the lower ones take what is left
+
+        self._inputs = code.array("inputs", ROWS, width(spec.inputs))
+        self._outputs = code.array("outputs", ROWS, width(spec.outputs))
+        self.weights = code.array("weights", "elements", self._matrix_starts[-1])
         if options.biased:
             scalars = next(block.channels for block in spec.outputs if block.irrep == SCALAR)
-            self.bias = code.array("bias", scalars + self.panel)  # padded, since it is loaded in whole vectors
+            self._bias = code.array("bias", scalars + self._panel_width)  # padded, since it is loaded in whole vectors
         if options.by_element:
             code.signature.most_rows = MOST_ROWS
-            self.numbers = code.array("numbers", ROWS, dtype="int64")
-            self.slots = code.array("slots", "atomic_numbers", dtype="int64")
+            self._numbers = code.array("numbers", ROWS, dtype="int64")
+            self._slots = code.array("slots", "atomic_numbers", dtype="int64")
 
     def multiply_by_element(self) -> None:
         """At an element's first row, list all its rows and multiply them together."""
-        code = self.code
+        code = self._code
         listed = Pointer(code, code.stack_slot(f"[{MOST_ROWS} x i64]"), "i64")
-        with code.loop(0, self.rows) as first:
-            number, count = self.numbers.load(first), Variable(code.constant(0, "i64"))
+        with code.loop(0, code.count) as first:
+            number = self._numbers.load(first)
+            count = Variable(code.constant(0, "i64"))
             earlier = Variable(code.constant(0, "i64"))
             with code.loop(0, first) as row:
-                earlier.set(earlier.get() + self.numbers.load(row).equals(number).to("i64"))
+                earlier.set(earlier.get() + self._numbers.load(row).equals(number).to_index())
             with code.when(earlier.get() < 1):
-                with code.loop(first, self.rows) as row:
+                with code.loop(first, code.count) as row:  # each row is written, and stays only if it is counted
                     listed.store(count.get(), row)
-                    count.set(count.get() + self.numbers.load(row).equals(number).to("i64"))
-                weights = self.weights + self.slots.load(number) * _weight_starts(self.spec, self.panel)[-1]
+                    count.set(count.get() + self._numbers.load(row).equals(number).to_index())
+                weights = self.weights + self._slots.load(number) * self._matrix_starts[-1]
                 self.multiply(weights, count.get(), listed)
 
     def multiply(self, weights: Pointer, count: Value, listed: Pointer | None) -> None:
-        code, spec = self.code, self.spec
-        for (i, o), matrix in zip(spec.pairs, _weight_starts(spec, self.panel), strict=False):
-            depth, (channels, irrep) = spec.inputs[i].channels, spec.outputs[o]
-            for start, stop, columns in channel_runs(channels, self.panel):
-                with code.loop(start, stop, self.panel) as column:
-                    bias = self.bias + column if self.options.biased and irrep == SCALAR else None
-                    shape = weights + (column * depth + matrix), bias, depth, columns
+        """Apply one element's matrices to `count` rows: the `listed` ones, or the first."""
+        code = self._code
+        for (source, target), matrix_start in zip(self._spec.pairs, self._matrix_starts, strict=False):
+            depth = self._spec.inputs[source].channels
+            channels, irrep = self._spec.outputs[target]
+            for start, stop, columns in channel_runs(channels, self._panel_width):
+                with code.loop(start, stop, self._panel_width) as column:
+                    bias = self._bias + column if self._options.biased and irrep == SCALAR else None
+                    panel = _Panel(source, target, column, columns, weights + (column * depth + matrix_start), bias)
                     if listed is None:
                         with code.loop(0, irrep.size) as component:
-                            self._sweep(count, self._consecutive(i, o, component, column), *shape)
+                            self._multiply_lines(panel, count, self._consecutive(panel, component))
                     else:  # an element may have few rows, so their components fill the registers together
-                        self._sweep(count * irrep.size, self._scattered(i, o, listed, column), *shape)
+                        self._multiply_lines(panel, count * irrep.size, self._scattered(panel, listed))
 
-    def _pointers(self, i: int, o: int, row: Value, component: Value, column: Value) -> tuple[Pointer, Pointer]:
-        inputs, outputs = self.spec.inputs, self.spec.outputs
-        source = self.source + (row * width(inputs) + component * inputs[i].channels + offsets(inputs)[i])
-        return source, self.result + (
-            row * width(outputs) + component * outputs[o].channels + column + offsets(outputs)[o]
-        )
+    def _line(self, panel: _Panel, row: Value, component: Value) -> _Line:
+        inputs = self._spec.inputs
+        outputs = self._spec.outputs
+        input_start = row * width(inputs) + component * inputs[panel.source].channels + offsets(inputs)[panel.source]
+        source = self._inputs + input_start
+        output_start = row * width(outputs) + component * outputs[panel.target].channels + panel.first_column
+        return _Line(source, self._outputs + (output_start + offsets(outputs)[panel.target]))
 
-    def _consecutive(self, i: int, o: int, component: Value, column: Value) -> Addresses:
-        def addresses(first: Value, height: int) -> list[tuple[Pointer, Pointer]]:
-            source, result = self._pointers(i, o, first, component, column)
-            return [
-                (source + n * width(self.spec.inputs), result + n * width(self.spec.outputs)) for n in range(height)
-            ]
+    def _consecutive(self, panel: _Panel, component: Value) -> Lines:
+        """Line n is one component of row n."""
 
-        return addresses
+        def lines(first: Value, height: int) -> list[_Line]:
+            top = self._line(panel, first, component)
+            input_width = width(self._spec.inputs)
+            output_width = width(self._spec.outputs)
+            return [_Line(top.inputs + n * input_width, top.outputs + n * output_width) for n in range(height)]
 
-    def _scattered(self, i: int, o: int, listed: Pointer, column: Value) -> Addresses:
-        def addresses(first: Value, height: int) -> list[tuple[Pointer, Pointer]]:
-            size, places = self.spec.inputs[i].irrep.size, [first + n for n in range(height)]
-            return [self._pointers(i, o, listed.load(place // size), place % size, column) for place in places]
+        return lines
 
-        return addresses
+    def _scattered(self, panel: _Panel, listed: Pointer) -> Lines:
+        """The lines are all components of the first listed row, then of the second, and so on."""
 
-    def _sweep(
-        self, count: Value, addresses: Addresses, weights: Pointer, bias: Pointer | None, depth: int, columns: int
-    ) -> None:
-        """[count, depth] × [depth, columns], in blocks of rows whose sums stay in registers."""
-        code, starts = self.code, range(0, columns, self.code.lanes)
+        def lines(first: Value, height: int) -> list[_Line]:
+            size = self._spec.inputs[panel.source].irrep.size
+            places = [first + n for n in range(height)]
+            return [self._line(panel, listed.load(place // size), place % size) for place in places]
+
+        return lines
+
+    def _multiply_lines(self, panel: _Panel, count: Value, lines: Lines) -> None:
+        """Take as many lines at a time as the registers hold, and then the remaining ones in lower blocks."""
+        code = self._code
         done = code.constant(0, "i64")
-        for height in self.heights:
+        for height in self._heights:
             last = count - (count - done) % height
             with code.loop(done, last, height) as first:
-                rows = addresses(first, height)
-                initial = {start: code.zeros() if bias is None else bias.load(start, code.lanes) for start in starts}
-                sums = {(row, start): Variable(initial[start]) for row in range(height) for start in starts}
-                for _, outputs in rows:
-                    outputs.prefetch(columns)
-                for begin, end, unrolled in channel_runs(depth, _UNROLLED if height == self.heights[0] else 1):
-                    with code.loop(begin, end, unrolled) as k:
-                        for n in range(unrolled):
-                            self._add_products(
-                                sums, [row + k + n for row, _ in rows], weights + k * self.panel + n * self.panel
-                            )
-                for (row, start), running in sums.items():
-                    write = rows[row][1].add if self.options.accumulate else rows[row][1].store
-                    write(start, running.get().resize(min(code.lanes, columns - start)))
+                unrolled = _UNROLLED if height == self._heights[0] else 1
+                self._multiply_block(panel, lines(first, height), unrolled)
             done = last
 
-    def _add_products(self, sums: dict[tuple[int, int], Variable], inputs: list[Pointer], weights: Pointer) -> None:
-        """One input of each row, times one row of a panel."""
-        code = self.code
-        (weights + _ROWS_AHEAD * self.panel).prefetch(self.panel)
-        factors = {start: weights.load(start, code.lanes) for row, start in sums if row == 0}
-        for row, source in enumerate(inputs):
-            value = code.broadcast(source.load(0), code.lanes)
-            for start, factor in factors.items():
-                sums[row, start].set(code.fma(value, factor, sums[row, start].get()))
+    def _multiply_block(self, panel: _Panel, lines: list[_Line], unrolled: int) -> None:
+        """[lines, input channels] × [input channels, the panel's columns], with the sums in registers."""
+        code = self._code
+        columns = range(0, panel.columns, code.lanes)  # the first of each vector
+        initial = [code.zeros() if panel.bias is None else panel.bias.load(column, code.lanes) for column in columns]
+        sums = [[Variable(value) for value in initial] for _ in lines]
+        for line in lines:
+            line.outputs.prefetch(panel.columns)
 
-    def fill_unfed(self, o: int) -> None:
+        for start, stop, step in channel_runs(self._spec.inputs[panel.source].channels, unrolled):
+            with code.loop(start, stop, step) as channel:
+                for n in range(step):
+                    inputs = [line.inputs + channel + n for line in lines]
+                    weights = panel.weights + channel * self._panel_width + n * self._panel_width
+                    self._add_products(sums, inputs, weights)
+
+        for line, line_sums in zip(lines, sums, strict=True):
+            for column, running in zip(columns, line_sums, strict=True):
+                self._write(line.outputs, column, running.get().resize(min(code.lanes, panel.columns - column)))
+
+    def _add_products(self, sums: list[list[Variable]], inputs: list[Pointer], weights: Pointer) -> None:
+        """One input channel of each line, times that channel's weights."""
+        code = self._code
+        (weights + _CHANNELS_AHEAD * self._panel_width).prefetch(self._panel_width)
+        factors = [weights.load(vector * code.lanes, code.lanes) for vector in range(len(sums[0]))]
+        for source, line_sums in zip(inputs, sums, strict=True):
+            value = code.broadcast(source.load(0), code.lanes)
+            for factor, running in zip(factors, line_sums, strict=True):
+                running.set(code.fma(value, factor, running.get()))
+
+    def _write(self, outputs: Pointer, offset: Value | int, value: Value) -> None:
+        if self._options.accumulate:
+            outputs.add(offset, value)
+        else:
+            outputs.store(offset, value)
+
+    def fill_unfed(self, target: int) -> None:
         """An output block that no input matches holds its bias, or zeros."""
-        code, outputs = self.code, self.spec.outputs
-        biased = self.options.biased and outputs[o].irrep == SCALAR
-        for start, stop, lanes in channel_runs(outputs[o].width, code.lanes) * (biased or not self.options.accumulate):
-            with code.loop(0, self.rows) as row, code.loop(start, stop, lanes) as column:
-                write = self.result.add if self.options.accumulate else self.result.store
-                value = self.bias.load(column, lanes) if biased else code.zeros().resize(lanes)
-                write(row * width(outputs) + column + offsets(outputs)[o], value)
+        code = self._code
+        outputs = self._spec.outputs
+        biased = self._options.biased and outputs[target].irrep == SCALAR
+        if self._options.accumulate and not biased:
+            return
+        for start, stop, lanes in channel_runs(outputs[target].width, code.lanes):
+            with code.loop(0, code.count) as row, code.loop(start, stop, lanes) as column:
+                value = self._bias.load(column, lanes) if biased else code.zeros().resize(lanes)
+                self._write(self._outputs, row * width(outputs) + column + offsets(outputs)[target], value)

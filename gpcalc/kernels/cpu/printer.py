@@ -2,9 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from gpcalc.kernels.cpu.builder import Function, Value
-from gpcalc.kernels.expression import ZERO, Expr
+from gpcalc.kernels.expression import ZERO, Expr, constant
+
+
+class _Format(NamedTuple):
+    """What `_exp` needs to know of a floating-point type."""
+
+    integer: str  # the type with as many bits
+    mantissa_bits: int
+    exponent_bias: int
+    series_terms: int  # that reach its precision within ±ln(2) / 2
+
+
+_FORMATS = {"float32": _Format("i32", 23, 127, 8), "float64": _Format("i64", 52, 1023, 14)}
+# ln 2 = high - low. The first has so few bits that its product with any exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = 2.1219444005469058e-4
 
 
 class Printer:
@@ -16,6 +32,7 @@ class Printer:
         self._printed: dict[Expr, Value] = {}
 
     def __call__(self, node: Expr) -> Value:
+        """Write the instructions that `node` still needs, and return its value."""
         if node not in self._printed:
             self._printed[node] = self._inputs[node]() if node in self._inputs else self._print(node)
         return self._printed[node]
@@ -34,6 +51,8 @@ class Printer:
                 for term in node.args:
                     running = self.accumulate(running, term)
                 return running
+            if node.op == "mul" and node.args[0] is constant(-1):
+                return running - self(node.args[1])
             if node.op == "mul":
                 return self._code.fma(self(node.args[0]), self(node.args[1]), running)
         return running + self(node)
@@ -64,22 +83,22 @@ class Printer:
 
 
 def _exp(code: Function, x: Value) -> Value:
-    """exp(x) = 2ⁿ exp(x - n ln 2). LLVM's own would call libm once per lane."""
-    integer, mantissa, bias, terms = ("i32", 23, 127, 8) if code.real == "float" else ("i64", 52, 1023, 14)
-    limit = 0.6 * bias
+    """exp(x) = 2ⁿ · exp(x - n ln 2), with the second factor as a series. LLVM's own would call libm once per lane."""
+    integer, mantissa, bias, terms = _FORMATS[code.dtype]
+    limit = 0.6 * bias  # less than ln 2 · bias, so that 2ⁿ is a normal number
     x = (x > limit).select(code.constant(limit, code.real, x.lanes), x)  # these comparisons let NaN through
     vanishes = x < -limit
     x = vanishes.select(code.zeros().resize(x.lanes), x)
-    # Adding 1.5 × 2^mantissa rounds to an integer and leaves it in the low bits.
+    # Adding 1.5 × 2^mantissa rounds to an integer and leaves it in the low bits, here as the biased exponent of 2ⁿ.
     shifter = 1.5 * 2**mantissa + bias
     shifted = code.fma(x, 1 / math.log(2), shifter)
     n = shifted - shifter
-    ln2_high = 0.693359375  # few bits, so that n × ln2_high is exact
-    rest = code.fma(n, 2.1219444005469058e-4, code.fma(n, -ln2_high, x))
+    rest = code.fma(n, _LN2_LOW, code.fma(n, -_LN2_HIGH, x))
     series = code.constant(1 / math.factorial(terms - 1), code.real, x.lanes)
     for power in reversed(range(terms - 1)):
         series = code.fma(series, rest, 1 / math.factorial(power))
-    result = series * (shifted.reinterpret(integer) << mantissa).reinterpret(code.real)
+    power_of_two = (shifted.reinterpret(integer) << mantissa).reinterpret(code.real)
+    result = series * power_of_two
     return vanishes.select(code.zeros().resize(x.lanes), result)
 
 

@@ -18,6 +18,7 @@ def generate_numbering(code: Function, _: Target) -> None:
     count = Variable(code.constant(0, "i32"))
     with code.loop(0, code.count) as edge:
         sender = senders.load(edge)
+        # The sender is always listed next, and the count passes it only if it has no earlier slot. So nothing branches.
         distinct.store(count.get(), sender)
         slot = slot_of_atom.load(sender).at_most(count.get())
         slot = distinct.load(slot).differs(sender).select(count.get(), slot)
@@ -34,7 +35,7 @@ def generate_commit(code: Function, _: Target, row_width: int) -> None:
     shared = code.array("shared", "atoms", row_width)
     with code.loop(0, code.count) as slot:
         source = private + slot * row_width
-        target = shared + distinct.load(slot).to("i64") * row_width
+        target = shared + distinct.load(slot).to_index() * row_width
         for start, stop, lanes in channel_runs(row_width, code.lanes):
             with code.loop(start, stop, lanes) as column:
                 target.add(column, source.load(column, lanes))

@@ -1,1 +1,5 @@
-"""Print the kernels' descriptions as Triton."""
+"""The GPU printer: descriptions become the source of Triton kernels.
+
+`source.py` writes Triton and prints expressions, and `compiler.py` hands the text to Triton and launches it. The other
+files each generate one operation.
+"""

@@ -11,15 +11,17 @@ from typing import Any
 from gpcalc.kernels.gpu.source import Module, Source
 from gpcalc.kernels.signature import Array, Binding, SignatureError
 
-Generator = Callable[..., None]  # (module, *description)
+Generator = Callable[..., None]  # writes a kernel, given the `Module` and the kernel's description
 OPTIONS = {"num_warps": 1, "enable_fp_fusion": True}
 
 
 def interpreting() -> bool:
+    """Whether Triton runs kernels in NumPy, on the host."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def _jit(code: Source) -> Any:
+    """Triton's function for this source."""
     import triton
     import triton.language
 
@@ -64,4 +66,5 @@ class Kernel:
 
 @cache
 def load_kernel(generator: Generator, dtype: str, *description: Hashable) -> Kernel:
+    """The kernel that `generator` writes. Triton compiles it at its first launch."""
     return Kernel(generator, dtype, description, interpreting())

@@ -1,19 +1,19 @@
-"""A sum over pairs, streamed. A warp's lanes are a group of receivers, which all meet one sender at a time."""
+"""A sum over pairs, streamed. Each lane holds one receiver of a group, and all of them meet one sender at a time."""
 
 from collections.abc import Callable
 from functools import partial
 
 from gpcalc.kernels.expression import Expr, symbol
 from gpcalc.kernels.gpu.source import WARP, Module, Printer
-from gpcalc.kernels.ops.convolution import VECTOR
+from gpcalc.kernels.ops.harmonics import VECTOR
 from gpcalc.kernels.ops.pairs import INSIDE, SQUARE, PairSum
 from gpcalc.kernels.signature import ROWS
 
 
 def generate_pair_sum(module: Module, spec: PairSum) -> None:
-    """With the arguments of the CPU's kernel."""
+    """It fills `results`. The rows are groups of receivers, and `backends.plain_pair_sum` describes the arrays."""
     code = module.kernel()
-    code.array("runs", ROWS, "run_count", 2, dtype="int32")  # of sites: the first, and the last + 1
+    code.array("runs", ROWS, "run_count", 2, dtype="int32")
     code.array("site_atoms", "site_count", dtype="int64")
     code.array("kinds", "atoms", dtype="int64")
     code.array("centres", ROWS, 3, WARP)
@@ -32,7 +32,8 @@ def generate_pair_sum(module: Module, spec: PairSum) -> None:
         bounds = code.let(f"runs + (group * run_count + {run}) * 2")
         with code.loop(code.load(bounds), code.load(f"{bounds} + 1")) as site:
             vector = [code.let(f"tl.load(sites + {site} * 3 + {axis}) - {centre[axis]}") for axis in range(3)]
-            square, atom = code.let(" + ".join(f"{v} * {v}" for v in vector)), code.load(f"site_atoms + {site}")
+            square = code.let(" + ".join(f"{component} * {component}" for component in vector))
+            atom = code.load(f"site_atoms + {site}")
             inside = code.let(f"({square} > 0.0) & ({square} - {spec.cutoff**2!r} <= 0.0)")
             own = code.let(f"owns + (group * kind_count + tl.load(kinds + {atom})) * {spec.own_columns * WARP} + lane")
             inputs: dict[Expr, str | Callable[[], str]] = dict(zip(VECTOR, vector, strict=True))

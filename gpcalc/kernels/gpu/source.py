@@ -1,11 +1,16 @@
 """A small writer of Triton source, and the printer of expression graphs.
 
-A program is one warp, so that sums over its lanes need neither shared memory nor barriers.
+A launch runs many *programs*. Each is one warp of 32 threads, the lanes, so that sums over the lanes need neither
+shared memory nor barriers. Generators handle most values as the names of variables in the source.
 """
 
+from __future__ import annotations
+
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from gpcalc.kernels.expression import Expr
 from gpcalc.kernels.signature import Array, Dimension, Signature, Size
@@ -15,6 +20,7 @@ _INTERPRETED_ROWS = 64  # the interpreter pays for each operation, whatever its 
 _POINTER_TYPES = {"float32": "*fp32", "float64": "*fp64", "int32": "*i32", "int64": "*i64"}
 _FORMS = {
     "exp": "tl.exp({0})",
+    "mul": "{0} * {1}",
     "reciprocal": "1.0 / {0}",
     "rsqrt": "1.0 / tl.sqrt({0})",
     "saturate": "tl.minimum(tl.maximum({0}, 0.0), 1.0)",
@@ -23,22 +29,68 @@ _FORMS = {
 
 
 def power_of_two(least: int) -> int:
+    """The smallest that is at least `least`. Triton's blocks have no other sizes."""
     return 1 << (least - 1).bit_length()
 
 
+@dataclass(frozen=True)
+class Value:
+    """A variable with operators, for the descriptions that both printers share. It may be a number or a pointer."""
+
+    code: Source
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def _new(self, text: str) -> Value:
+        return Value(self.code, self.code.let(text))
+
+    def __add__(self, other: Value | int) -> Value:
+        return self._new(f"{self} + {other}")
+
+    def __sub__(self, other: Value | int) -> Value:
+        return self._new(f"{self} - {other}")
+
+    def __mul__(self, other: Value | int) -> Value:
+        return self._new(f"{self} * {other}")
+
+    def __gt__(self, other: Value | int) -> Value:
+        return self._new(f"{self} > {other}")
+
+    def at_most(self, limit: Value) -> Value:
+        return self._new(f"tl.minimum({self}, {limit})")
+
+    def to_index(self) -> Value:
+        return self._new(f"{self}.to(tl.int32)")
+
+    def load(self, offset: Value | int, lanes: int = 1) -> Value:
+        assert lanes == 1, "each lane has an address of its own, and loads one element"
+        return self._new(f"tl.load({self} + {offset})")
+
+
 class Source:
-    """One function, `kernel`, whose first argument is `count`. Its grid is [count / rows, jobs]."""
+    """One function, `kernel`, whose first argument is `count`, the number of rows.
+
+    A program takes `rows` rows, and `jobs` programs share those, each with other channels.
+    """
 
     def __init__(self, name: str, dtype: str, for_interpreter: bool) -> None:
-        self.dtype, self.real, self._for_interpreter = dtype, f"tl.{dtype}", for_interpreter
-        self.rows = self.lanes = self.jobs = 1
+        self.dtype = dtype
+        self.real = f"tl.{dtype}"
+        self._for_interpreter = for_interpreter
+        self.rows = 1
+        self.lanes = 1
+        self.jobs = 1
         self.signature = Signature(name)
         self._lines: list[str] = []
-        self._depth, self._names = 1, (f"v{number}" for number in itertools.count())
+        self._depth = 1  # of the indentation
+        self._names = (f"v{number}" for number in itertools.count())
 
-    def array(self, name: str, *shape: Dimension, dtype: str | None = None) -> None:
+    def array(self, name: str, *shape: Dimension, dtype: str | None = None) -> Value:
         """Declare an argument that is an array, by default of the kernel's reals. `signature.py` explains shapes."""
         self.signature.declare(Array(name, dtype or self.dtype, shape))
+        return Value(self, name)
 
     def size(self, dimension: str) -> None:
         """Declare an argument that is the size of a named dimension of the arrays."""
@@ -53,7 +105,10 @@ class Source:
         return types
 
     def tile(self, columns: int) -> None:
-        """Programs take [rows, lanes] tiles. It defines `row`, clamped to those that are `present`, and `lane`."""
+        """Give each program a block of [rows, lanes]. With few `columns`, one warp takes several rows.
+
+        In the source it defines `lane` and `row`. Rows past the last are not `present`, and repeat the last.
+        """
         self.lanes = power_of_two(columns) if self._for_interpreter else min(power_of_two(columns), WARP)
         self.rows = _INTERPRETED_ROWS if self._for_interpreter else WARP // self.lanes
         self.line(f"place = tl.program_id(0).to(tl.int64) * {self.rows} + tl.arange(0, {self.rows})[:, None]")
@@ -62,8 +117,11 @@ class Source:
         self.line(f"lane = tl.arange(0, {self.lanes})[None, :]")
 
     def channels(self, count: int) -> None:
-        """After `tile`: a job for each run of channels. It defines `channel`, clamped to those that `exist`."""
-        self.jobs = -(-count // self.lanes)
+        """After `tile`: share `count` channels among as many jobs as they need.
+
+        In the source it defines `channel`. Channels past the last do not `exist`, and repeat the last.
+        """
+        self.jobs = math.ceil(count / self.lanes)
         self.line(f"exist = tl.program_id(1) * {self.lanes} + lane < {count}")
         self.line(f"channel = tl.minimum(tl.program_id(1) * {self.lanes} + lane, {count - 1})")
 
@@ -74,11 +132,16 @@ class Source:
         self._lines.append("    " * self._depth + text)
 
     def let(self, text: str) -> str:
+        """Assign an expression to a new variable, and return its name."""
         name = next(self._names)
         self.line(f"{name} = {text}")
         return name
 
+    def fma(self, left: Value, right: Value, addend: Value) -> Value:
+        return Value(self, self.let(f"{left} * {right} + {addend}"))
+
     def accumulate(self, sums: dict[int, str], key: int, value: str) -> None:
+        """Add `value` to the sum under `key`, or begin that sum with it."""
         sums[key] = self.let(f"{sums[key]} + {value}") if key in sums else value
 
     def load(self, address: str, mask: str = "") -> str:
@@ -91,6 +154,7 @@ class Source:
         self.line(f'tl.atomic_add({address}, {value}, mask={mask}, sem="relaxed")')
 
     def row_sum(self, value: str) -> str:
+        """The sum over the lanes of each row."""
         return self.let(f"tl.sum({value}, axis=1, keep_dims=True)")
 
     @contextmanager
@@ -113,9 +177,12 @@ class Module:
 
     def __init__(self, name: str, dtype: str, for_interpreter: bool) -> None:
         self._name = name
-        self.dtype, self._for_interpreter, self.sources = dtype, for_interpreter, list[Source]()
+        self.dtype = dtype
+        self._for_interpreter = for_interpreter
+        self.sources: list[Source] = []
 
     def kernel(self) -> Source:
+        """Begin the next piece."""
         self.sources.append(Source(self._name, self.dtype, self._for_interpreter))
         return self.sources[-1]
 
@@ -124,7 +191,8 @@ class Printer:
     """Prints each node once. `inputs` are names, or functions that load a value when it is first needed."""
 
     def __init__(self, code: Source, inputs: Mapping[Expr, str | Callable[[], str]]) -> None:
-        self._code, self._inputs = code, inputs
+        self._code = code
+        self._inputs = inputs
         self._printed: dict[Expr, str] = {}
 
     def __call__(self, node: Expr) -> str:
@@ -132,15 +200,17 @@ class Printer:
         if node.op == "constant":
             return repr(node.value)
         if node not in self._printed:
-            given = self._inputs.get(node)
-            self._printed[node] = self._print(node) if given is None else given if isinstance(given, str) else given()
+            self._printed[node] = self._print(node)
         return self._printed[node]
 
     def _print(self, node: Expr) -> str:
+        if node in self._inputs:
+            given = self._inputs[node]
+            return given if isinstance(given, str) else given()
         if node.op == "add":  # term by term, so that each load comes just before its use
             running = self(node.args[0])
             for term in node.args[1:]:
                 running = self._code.let(f"{running} + {self(term)}")
             return running
         arguments = [self(argument) for argument in node.args]
-        return self._code.let(" * ".join(arguments) if node.op == "mul" else _FORMS[node.op].format(*arguments))
+        return self._code.let(_FORMS[node.op].format(*arguments))

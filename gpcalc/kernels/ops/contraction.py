@@ -2,27 +2,44 @@
 
     output[c] = Σ_terms of c   coefficient[term] · Π_(i in the term's factors) input[i]
 
-Symbols: `input`, `coefficient` (they depend on the element and the channel), and `adjoint` (dE/d output).
+The symbols are `input`, `coefficient`, which depends on the element and the channel, and `grad output`.
+
+Terms that differ only in their last factor make a group. Their common, *leading* factors are multiplied once.
 """
 
 import itertools
 from dataclasses import dataclass
-from functools import reduce
-from operator import mul
 from typing import NamedTuple
 
-from gpcalc.kernels.expression import ONE, Expr, gradient, symbol, total
+from gpcalc.kernels.expression import Expr, gradient, product, symbol, total
 from gpcalc.kernels.irreps import Irreps
 
 
 class Term(NamedTuple):
+    """One monomial of the polynomial."""
+
     factors: tuple[int, ...]  # components of the input, ascending
+    output: int
+
+
+class Part(NamedTuple):
+    """An expression that is to be added to one component of the result. Parts are small, so few values are alive."""
+
+    component: int
+    value: Expr
+
+
+class _Member(NamedTuple):
+    """A term within its group."""
+
+    coefficient: Expr
+    last: int  # its last factor
     output: int
 
 
 @dataclass(frozen=True)
 class ContractionSpec:
-    """Every block has the same channels, so a row is [component, channel]. Terms with equal leading factors adjoin."""
+    """Every block has the same channels, so a row is [component, channel]. The terms of a group must adjoin."""
 
     inputs: Irreps
     outputs: Irreps
@@ -32,41 +49,48 @@ class ContractionSpec:
     def channels(self) -> int:
         return self.inputs[0].channels
 
-    def forward(self) -> list[tuple[int, Expr]]:
-        """Small parts, each to be added to one output. Within a part the leading factors are multiplied once."""
+    def forward(self) -> list[Part]:
+        """The parts of the outputs."""
         parts = []
         for leading, members in self._groups():
-            for output in sorted({term.output for _, term in members}):
-                own = [symbol("coefficient", n) * _last(term) for n, term in members if term.output == output]
-                parts.append((output, _product(leading) * total(own)))
+            for output in sorted({member.output for member in members}):
+                own = [member.coefficient * _input(member.last) for member in members if member.output == output]
+                parts.append(Part(output, _product_of(leading) * total(own)))
         return parts
 
-    def reverse(self) -> list[tuple[int, Expr]]:
-        """Parts of the gradient of adjoint · output, each to be added to one input's."""
+    def reverse(self) -> list[Part]:
+        """The parts of the inputs' gradients.
+
+        A group adds leading product · Σ_last weight[last] · input[last] to Σ_c grad_output[c] · output[c].
+        """
         parts = []
         for leading, members in self._groups():
-            lasts = sorted({term.factors[-1] for _, term in members})
-            weights = [
-                total(
-                    symbol("coefficient", n) * symbol("adjoint", t.output) for n, t in members if t.factors[-1] == last
-                )
-                for last in lasts
-            ]
-            parts += [(last, _product(leading) * weight) for last, weight in zip(lasts, weights, strict=True)]
-            rest = total(weight * symbol("input", last) for last, weight in zip(lasts, weights, strict=True))
+            weights = {}
+            for last in sorted({member.last for member in members}):
+                own = [member for member in members if member.last == last]
+                weights[last] = total(member.coefficient * symbol("grad output", member.output) for member in own)
+                parts.append(Part(last, _product_of(leading) * weights[last]))
+
+            rest = total(weight * _input(last) for last, weight in weights.items())
             distinct = sorted(set(leading))
-            slopes = gradient(_product(leading), [symbol("input", index) for index in distinct])
-            parts += [(index, rest * slope) for index, slope in zip(distinct, slopes, strict=True)]
+            derivatives = gradient(_product_of(leading), [_input(index) for index in distinct])
+            parts += [Part(index, rest * derivative) for index, derivative in zip(distinct, derivatives, strict=True)]
         return parts
 
-    def _groups(self) -> list[tuple[tuple[int, ...], list[tuple[int, Term]]]]:
-        grouped = itertools.groupby(enumerate(self.terms), key=lambda item: item[1].factors[:-1])
-        return [(leading, list(members)) for leading, members in grouped]
+    def _groups(self) -> list[tuple[tuple[int, ...], list[_Member]]]:
+        """Each group's leading factors and its members."""
+        groups = []
+        for leading, numbers in itertools.groupby(range(len(self.terms)), key=lambda n: self.terms[n].factors[:-1]):
+            members = [
+                _Member(symbol("coefficient", n), self.terms[n].factors[-1], self.terms[n].output) for n in numbers
+            ]
+            groups.append((leading, members))
+        return groups
 
 
-def _last(term: Term) -> Expr:
-    return symbol("input", term.factors[-1])
+def _input(index: int) -> Expr:
+    return symbol("input", index)
 
 
-def _product(indices: tuple[int, ...]) -> Expr:
-    return reduce(mul, (symbol("input", index) for index in indices), ONE)
+def _product_of(indices: tuple[int, ...]) -> Expr:
+    return product(_input(index) for index in indices)

@@ -19,6 +19,8 @@ GATE_FUNCTIONS = frozenset(_FUNCTIONS)
 
 
 class Activation(NamedTuple):
+    """A function by its name, times a constant."""
+
     name: str
     scale: float  # the makers' normaliser
 
@@ -31,20 +33,29 @@ class GateGroup(NamedTuple):
     gated: int | None  # None: the activated scalar is the output
 
 
+class GroupColumns(NamedTuple):
+    """Where the first channel of each of a group's components lies in a row."""
+
+    inputs: list[int]  # the scalar, and then the gated components
+    outputs: list[int]
+
+
 @dataclass(frozen=True)
 class GateSpec:
+    """The layout of a gate's rows, and what it does to them."""
+
     inputs: Irreps
     outputs: Irreps
     groups: tuple[GateGroup, ...]  # one for each output block
 
     @cached_property
-    def columns(self) -> list[tuple[list[int], list[int]]]:
-        """For each group, the row offsets of its input and output components."""
+    def columns(self) -> list[GroupColumns]:
+        """Those of each group."""
         result = []
         for group, block, start in zip(self.groups, self.outputs, offsets(self.outputs), strict=True):
             steps = [component * block.channels for component in range(block.irrep.size)]
             gated = [] if group.gated is None else [group.gated + step for step in steps]
-            result.append(([group.scalar, *gated], [start + step for step in steps]))
+            result.append(GroupColumns(inputs=[group.scalar, *gated], outputs=[start + step for step in steps]))
         return result
 
     def forward(self, index: int) -> list[Expr]:
@@ -52,12 +63,14 @@ class GateSpec:
         activation = self.groups[index].activation
         scalar, *gated = self._symbols(index)
         gate = activation.scale * _FUNCTIONS[activation.name](scalar)
-        return [gate * component for component in gated] or [gate]
+        if not gated:
+            return [gate]
+        return [gate * component for component in gated]
 
     def reverse(self, index: int) -> list[Expr]:
-        """dE/d input, from the `input` and `adjoint` symbols."""
-        energy = total(symbol("adjoint", c) * output for c, output in enumerate(self.forward(index)))
+        """The gradients of a group's inputs, derived from `forward`, in its `input` and `grad output` symbols."""
+        energy = total(symbol("grad output", c) * output for c, output in enumerate(self.forward(index)))
         return gradient(energy, self._symbols(index))
 
     def _symbols(self, index: int) -> list[Expr]:
-        return [symbol("input", component) for component in range(len(self.columns[index][0]))]
+        return [symbol("input", component) for component in range(len(self.columns[index].inputs))]

@@ -15,13 +15,13 @@ class LinearSpec:
 
     @cached_property
     def pairs(self) -> list[tuple[int, int]]:
-        """The (input block, output block) of each matrix."""
-        return [
-            (i, o)
-            for i, source in enumerate(self.inputs)
-            for o, target in enumerate(self.outputs)
-            if source.irrep == target.irrep
-        ]
+        """For each matrix, the index of the input block that it reads and of the output block that it fills."""
+        found = []
+        for source, input_block in enumerate(self.inputs):
+            for target, output_block in enumerate(self.outputs):
+                if input_block.irrep == output_block.irrep:
+                    found.append((source, target))
+        return found
 
     @property
     def transposed(self) -> "LinearSpec":

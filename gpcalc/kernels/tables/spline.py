@@ -1,13 +1,17 @@
 """Tabulate a function of distance as a B-spline, with knots placed by measured error.
 
-A B-spline stores one row per knot where a piecewise polynomial stores `order` rows, which keeps a
-layer's table in the L2 cache.
+The *knots* cut the range of distances into intervals. In each interval the spline is a polynomial with `order`
+coefficients, and is a weighted sum of `order` consecutive rows of *controls*. A B-spline stores one row per knot where
+a piecewise polynomial stores `order` rows, which keeps a layer's table in the L2 cache.
+
+SciPy's `BSpline` has the same basis, and a test compares the two. It is not used here because importing
+`scipy.interpolate` alone delays every rank's first step by longer than a whole model's basis takes to work out.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import solveh_banded
@@ -15,7 +19,15 @@ from scipy.sparse import csr_array
 
 from gpcalc.errors import ModelError
 
-_MAX_INTERVALS = 2000
+Function = Callable[[np.ndarray], np.ndarray]  # from [n] distances to [n, outputs]
+
+_FIRST_INTERVALS = 25
+_MOST_INTERVALS = 2000
+_CHECK_SHARES = np.array([0.02, 0.23, 0.77, 0.98])  # of an interval: the slope's error peaks near these
+_CHECK_STEP = 0.01  # of an interval, for differences
+_AIM = 0.6  # of the tolerance; refining to just below it would need many more rounds
+_FEWEST_PIECES = 0.9  # into which one round may cut an interval
+_MOST_PIECES = 4
 
 
 class TooRough(ModelError):
@@ -26,98 +38,133 @@ class TooRough(ModelError):
 class Spline:
     """f(r) = Σ_k basis_k(r) · controls[first_rows[i] + k] for r in interval i."""
 
-    edges: np.ndarray  # [intervals + 1], Å
+    knots: np.ndarray  # [intervals + 1], Å, each once
     first_rows: np.ndarray  # [intervals]
-    basis: np.ndarray  # [intervals, power of (r - edges[i]), k]
+    basis: np.ndarray  # [intervals, power of (r - knots[i]), k]
     controls: np.ndarray  # [rows, outputs]
     correction: np.ndarray | float = 0.0  # of `wide_slope_basis`
 
     @property
+    def order(self) -> int:
+        return self.basis.shape[1]
+
+    @property
     def slope_basis(self) -> np.ndarray:
-        powers = np.arange(self.basis.shape[1])[:, None]
+        """The derivative of `basis`, in the same shape."""
+        powers = np.arange(self.order)[:, None]
         return np.roll(self.basis * powers, -1, axis=1)
 
     @property
     def wide_slope_basis(self) -> np.ndarray:
-        """What kernels use: `slope_basis` with a first column for the row before, and corrected."""
+        """What kernels use: `slope_basis` with a first column for the row before, and corrected. See `slopes.py`."""
         return np.pad(self.slope_basis, [(0, 0), (0, 0), (1, 0)]) + self.correction
 
     def design(self, radii: np.ndarray, slope: bool = False) -> csr_array:
         """The matrix that takes controls to values, or slopes, at `radii`."""
-        order = self.basis.shape[1]
-        interval = np.clip(np.searchsorted(self.edges, radii, side="right") - 1, 0, len(self.basis) - 1)
-        powers = np.vander(radii - self.edges[interval], order, increasing=True)
-        weights = np.einsum("np,npk->nk", powers, (self.slope_basis if slope else self.basis)[interval])
-        columns, starts = self.first_rows[interval, None] + np.arange(order), np.arange(len(radii) + 1) * order
+        order = self.order
+        interval = np.clip(np.searchsorted(self.knots, radii, side="right") - 1, 0, len(self.basis) - 1)
+        powers = np.vander(radii - self.knots[interval], order, increasing=True)
+        polynomials = self.slope_basis if slope else self.basis
+        weights = np.einsum("np,npk->nk", powers, polynomials[interval])
+        columns = self.first_rows[interval, None] + np.arange(order)
+        starts = np.arange(len(radii) + 1) * order
         return csr_array((weights.ravel(), columns.ravel(), starts), shape=(len(radii), self.first_rows[-1] + order))
 
 
-def _empty_spline(edges: np.ndarray, kinks: Sequence[float], order: int) -> Spline:
-    repeats = np.where(np.isin(edges, kinks), order - 2, 1)  # only value and slope continue across a kink
+def spline_on(knots: np.ndarray, kinks: Sequence[float], order: int) -> Spline:
+    """The basis on these knots, with no controls yet."""
+    # Each repeat of a knot lets one more derivative jump there. Only value and slope continue across a kink.
+    repeats = np.where(np.isin(knots, kinks), order - 2, 1)
     repeats[[0, -1]] = order
-    knots = np.repeat(edges, repeats)
-    last = np.cumsum(repeats)[:-1] - 1  # the last knot at each interval's left edge
+    repeated = np.repeat(knots, repeats)
+    last = np.cumsum(repeats)[:-1] - 1  # for each interval, the last repeat of the knot at which it begins
+    left = knots[:-1]
 
-    # Cox-de Boor recursion, on polynomials in r - left edge.
+    # The recursion of Cox and de Boor, on polynomials in r - left. A basis function of the degree before lives from
+    # `start` to `stop`. Times (r - start) it adds to the next function, and times (stop - r) to its own.
     basis = np.ones((1, 1, len(last)))  # [power, k, interval]
     for degree in range(1, order):
-        stops = last + 1 + np.arange(degree)[:, None]
-        start, stop = knots[stops - degree], knots[stops]
-        part, basis = basis / (stop - start), np.zeros((degree + 1, degree + 1, len(last)))
-        basis[:-1, 1:] += (edges[:-1] - start) * part
+        stop_indices = last + 1 + np.arange(degree)[:, None]
+        start = repeated[stop_indices - degree]
+        stop = repeated[stop_indices]
+        part = basis / (stop - start)
+        basis = np.zeros((degree + 1, degree + 1, len(last)))
+        basis[:-1, 1:] += (left - start) * part
         basis[1:, 1:] += part
-        basis[:-1, :-1] += (stop - edges[:-1]) * part
+        basis[:-1, :-1] += (stop - left) * part
         basis[1:, :-1] -= part
     basis = np.ascontiguousarray(basis.transpose(2, 0, 1))
-    return Spline(edges, last - order + 1, basis, np.empty((0, 0)))
+    return Spline(knots, first_rows=last - order + 1, basis=basis, controls=np.empty((0, 0)))
 
 
-def samples(edges: np.ndarray, fractions: np.ndarray) -> np.ndarray:
-    return (edges[:-1, None] + np.diff(edges)[:, None] * fractions).ravel()
+def samples(knots: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The distances at these shares of the first interval, then of the second, and so on."""
+    return (knots[:-1, None] + np.diff(knots)[:, None] * shares).ravel()
+
+
+def gauss_shares(count: int) -> np.ndarray:
+    """The points of Gauss-Legendre quadrature, as shares of an interval."""
+    points, _ = np.polynomial.legendre.leggauss(count)
+    return (points + 1) / 2
 
 
 def tabulate(
-    function: Callable[[np.ndarray], np.ndarray],
+    function: Function,
     cutoff: float,
     kinks: Sequence[float],
     order: int,
     tolerance: Callable[[np.ndarray], np.ndarray],
 ) -> Spline:
-    """Fit `function` ([n] → [n, outputs], zero at the cutoff) on (0, cutoff].
+    """Fit `function`, which is zero at the cutoff, on (0, cutoff]. Intervals are split until all are accurate enough.
 
     `tolerance`, a function of distance, bounds the slope's error per Å, as a root mean square over the outputs,
     relative to the function's size. `kinks` are radii where the second derivative jumps.
     """
-    edges = np.union1d(np.linspace(0, cutoff, 26), kinks)
-    edges = edges[np.isin(edges, kinks) | (abs(edges[:, None] - [*kinks, -1]).min(axis=1) > cutoff / 100)]
-    fit_at = (np.polynomial.legendre.leggauss(order)[0] + 1) / 2
-    check_at, step = np.array([0.02, 0.23, 0.77, 0.98]), 0.01  # shares of an interval
-
-    while len(edges) <= _MAX_INTERVALS:
-        spline = _empty_spline(edges, kinks, order)
-        radii = samples(edges, fit_at)
+    knots = _first_knots(cutoff, kinks)
+    while len(knots) <= _MOST_INTERVALS:
+        radii = samples(knots, gauss_shares(order))
         values = function(radii)
         if not np.isfinite(values).all():
             raise ModelError("the model's radial functions are not finite: its weights are damaged")
-        controls = _least_squares(spline.design(radii), values, order)
+        spline = spline_on(knots, kinks, order)
+        spline = replace(spline, controls=_least_squares(spline.design(radii), values, order))
 
+        # Where the function is small, its error counts relative to its size at the distances of most edges.
         sizes = _norms(values).reshape(-1, order).max(axis=1)
-        typical = sizes[edges[1:] > cutoff / 3].max() + 1e-30
-        # The residual is small, so its differences can take a wide step. A narrow one would amplify rounding, which
-        # differs between CPUs and thread counts, and move the knots.
-        before, after = (samples(edges, check_at + shift) for shift in (-step, step))
-        rise = (spline.design(after) - spline.design(before)) @ controls - (function(after) - function(before))
-        errors = (_norms(rise) / (after - before)).reshape(len(sizes), -1).max(axis=1)
-        excess = errors / (tolerance(edges[1:]) * np.maximum(sizes, typical))
+        typical = sizes[knots[1:] > cutoff / 3].max() + 1e-30
+        excess = _slope_errors(spline, function) / (tolerance(knots[1:]) * np.maximum(sizes, typical))
         if excess.max() <= 1:
-            return Spline(edges, spline.first_rows, spline.basis, controls)
-        edges = _refine(edges, kinks, np.clip((excess / 0.6) ** (1 / (order - 1)), 0.9, 4))
+            return spline
+        # The slope's error goes with an interval's length to the power of order - 1.
+        pieces = (excess / _AIM) ** (1 / (order - 1))
+        knots = _refine(knots, kinks, np.clip(pieces, _FEWEST_PIECES, _MOST_PIECES))
     raise TooRough('the model\'s radial functions are too rough to tabulate; use kernels="plain"')
 
 
+def _first_knots(cutoff: float, kinks: Sequence[float]) -> np.ndarray:
+    """Even knots and the kinks. An even knot right beside a kink would make a tiny interval, and is dropped."""
+    knots = np.linspace(0, cutoff, _FIRST_INTERVALS + 1)
+    for kink in kinks:
+        knots = knots[abs(knots - kink) > cutoff / 100]
+    return np.union1d(knots, kinks)
+
+
+def _slope_errors(spline: Spline, function: Function) -> np.ndarray:
+    """The largest error of the slope in each interval, by differences of the residual.
+
+    The residual is small, so its differences can take a wide step. A narrow one would amplify rounding, which
+    differs between CPUs and thread counts, and move the knots.
+    """
+    before = samples(spline.knots, _CHECK_SHARES - _CHECK_STEP)
+    after = samples(spline.knots, _CHECK_SHARES + _CHECK_STEP)
+    rise = (spline.design(after) - spline.design(before)) @ spline.controls - (function(after) - function(before))
+    return (_norms(rise) / (after - before)).reshape(-1, len(_CHECK_SHARES)).max(axis=1)
+
+
 def _least_squares(design: csr_array, values: np.ndarray, order: int) -> np.ndarray:
-    """The last two controls stay zero, so that energy and force vanish exactly at the cutoff."""
-    gram, controls = design.T @ design, np.zeros((design.shape[1], values.shape[1]))
+    """The controls that fit best. The last two stay zero, so that energy and force vanish exactly at the cutoff."""
+    gram = design.T @ design
+    controls = np.zeros((design.shape[1], values.shape[1]))
     bands = np.zeros((order, len(controls)))
     for offset, band in enumerate(bands):
         band[: len(band) - offset] = gram.diagonal(offset)
@@ -129,14 +176,16 @@ def _norms(rows: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("ij,ij->i", rows, rows))
 
 
-def _refine(edges: np.ndarray, kinks: Sequence[float], pieces: np.ndarray) -> np.ndarray:
-    """New edges, with about `pieces[i]` intervals where interval i was. Kinks stay edges."""
+def _refine(knots: np.ndarray, kinks: Sequence[float], pieces: np.ndarray) -> np.ndarray:
+    """New knots, with about `pieces[i]` intervals where interval i was. The ends and the kinks stay knots."""
     padded = np.pad(pieces, 1, mode="edge")
-    count = np.concatenate([[0], np.cumsum(np.maximum(pieces, (padded[:-2] + padded[2:]) / 2))])
-    fixed = np.array([0, *sorted(kinks), edges[-1]])
-    marks = np.interp(fixed, edges, count)
-    inner = [
-        np.interp(np.linspace(start, stop, math.ceil(stop - start) + 1)[1:-1], count, edges)
-        for start, stop in itertools.pairwise(marks)
-    ]
+    smoothed = np.maximum(pieces, (padded[:-2] + padded[2:]) / 2)  # no fewer than its two neighbours' mean
+    pieces_before = np.concatenate([[0], np.cumsum(smoothed)])  # at each old knot
+
+    # Between two knots that stay, the new ones are evenly spaced in that count.
+    fixed = np.array([0, *sorted(kinks), knots[-1]])
+    inner = []
+    for start, stop in itertools.pairwise(np.interp(fixed, knots, pieces_before)):
+        even = np.linspace(start, stop, math.ceil(stop - start) + 1)
+        inner.append(np.interp(even[1:-1], pieces_before, knots))
     return np.union1d(np.concatenate(inner), fixed)

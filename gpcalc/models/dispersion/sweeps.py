@@ -9,7 +9,7 @@ from functools import cache
 
 from gpcalc.domain.conventions import VOIGT
 from gpcalc.kernels.expression import ONE, Expr, apply, gradient, symbol, total
-from gpcalc.kernels.ops.convolution import VECTOR
+from gpcalc.kernels.ops.harmonics import VECTOR
 from gpcalc.kernels.ops.pairs import INSIDE, SQUARE, PairSum
 
 REFERENCES = 7  # the most reference systems that an element has

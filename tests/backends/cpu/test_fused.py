@@ -14,10 +14,11 @@ from gpcalc.kernels.cpu.attention import generate_attention, generate_attention_
 from gpcalc.kernels.cpu.contraction import generate_contraction, generate_contraction_reverse
 from gpcalc.kernels.cpu.convolution_forward import generate_convolution
 from gpcalc.kernels.cpu.convolution_reverse import generate_convolution_reverse
-from gpcalc.kernels.cpu.gate import generate_gate
+from gpcalc.kernels.cpu.gate import generate_gate_reverse
 from gpcalc.kernels.cpu.geometry import generate_spread
+from gpcalc.kernels.cpu.launch import Kernel
 from gpcalc.kernels.cpu.linear import LinearOptions, generate_linear
-from gpcalc.kernels.cpu.norm import generate_norm
+from gpcalc.kernels.cpu.norm import generate_norm_reverse
 from gpcalc.kernels.cpu.target import Target, host_target
 from gpcalc.kernels.irreps import parse_irreps, products, width
 from gpcalc.kernels.ops.attention import AttentionSpec
@@ -197,8 +198,8 @@ def test_other_cpus_get_vector_instructions_and_no_library_calls(target, instruc
     for generator, *description in [
         (generate_convolution, block.convolution, 4),
         (generate_convolution_reverse, block.convolution, 4, True),
-        (generate_gate, list(block.entry)[-1].spec, True),
-        (generate_norm, 100, True),
+        (generate_gate_reverse, list(block.entry)[-1].spec),
+        (generate_norm_reverse, 100),
         (generate_contraction, contraction.spec),
         (generate_contraction_reverse, contraction.spec),
         (generate_attention, AttentionSpec(8, 16, 19)),
@@ -208,6 +209,28 @@ def test_other_cpus_get_vector_instructions_and_no_library_calls(target, instruc
         module, machine = compiler.optimise(compiler.generate(generator, "float32", target, *description), target)
         assembly = machine.emit_assembly(module)
         assert re.search(instruction, assembly) and not re.search(r"\t(callq?|blr?)\t", assembly)
+
+
+@DTYPES
+@pytest.mark.parametrize("degrees", [[17], [3], [32]], ids=str)
+@pytest.mark.parametrize(
+    "make_block", [lambda: random_block(37, 1, 19), lambda: product_block(19)], ids=["gated", "MACE"]
+)
+def test_the_convolution_stays_within_the_scratch_that_its_signature_asks_for(monkeypatch, make_block, degrees, dtype):
+    guard, launches = np.full(4096, 0xA5, np.uint8), []
+    launch = Kernel.__call__
+
+    def guarded(kernel, first, count, scratch=None):
+        if not kernel.signature.kernel.startswith("convolution"):
+            return launch(kernel, first, count, scratch)
+        size = kernel.signature.scratch.values_for(max(degrees)) * dtype.itemsize
+        memory = np.concatenate([np.zeros(size, np.uint8), guard])
+        launch(kernel, first, count, lambda name, n: memory.ctypes.data if name == "edges" else scratch(name, n))
+        launches.append(np.array_equal(memory[size:], guard))
+
+    monkeypatch.setattr(Kernel, "__call__", guarded)
+    run(make_block(), dtype, fused=True, degrees=degrees)
+    assert launches == [True, True]
 
 
 def test_an_instruction_set_that_the_cpu_lacks(monkeypatch):

@@ -39,7 +39,7 @@ def test_operations_that_have_only_a_plain_definition():
 
 def test_a_kernel_checks_its_arguments():
     contraction, _ = product_block(5).update
-    kernel = compiler.load_kernel(generate_contraction, "float64", contraction.spec, False)
+    kernel = compiler.load_kernel(generate_contraction, "float64", contraction.spec)
     rows, slots = torch.zeros(3, 20, dtype=torch.float64), torch.zeros(3, dtype=torch.int64)
     good = {"slots": slots, "coefficients": contraction.basis @ contraction.weights, "inputs": rows, "outputs": rows}
     kernel(3, **good)
