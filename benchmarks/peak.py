@@ -57,7 +57,7 @@ def multiply_adds(name):
         if index > 0:  # in the first block the other two are tables
             linears += [(block.skip, 2), (block.before, 3)]
         for linear, uses in linears:
-            sizes = [linear.spec.inputs[source].irrep.size for source, _ in linear.spec.pairs]
+            sizes = [linear.spec.inputs[source].irrep.size for source, _ in linear.spec.block_pairs]
             per_atom += uses * sum(size * matrix.numel() for size, matrix in zip(sizes, linear.matrices, strict=True))
     return per_edge, per_atom
 

@@ -41,8 +41,8 @@ class CpuLinear:
         self._forward = linear_kernel(spec, matrices, dtype, add_to_outputs, bias=_as_array(linear.bias), slots=slots)
 
         transposes = []
-        for target, source in spec.transposed.pairs:
-            transposes.append(matrices[spec.pairs.index((source, target))].swapaxes(-1, -2))
+        for target, source in spec.transposed.block_pairs:
+            transposes.append(matrices[spec.block_pairs.index((source, target))].swapaxes(-1, -2))
         self._reverse = linear_kernel(spec.transposed, transposes, dtype, add_to_gradient, slots=slots)
         self._by_element = slots is not None
 

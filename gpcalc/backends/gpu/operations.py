@@ -66,7 +66,9 @@ class GpuLinear:
     needs_inputs = False
 
     def __init__(self, linear: Linear, add_to_outputs: bool, add_to_gradient: bool) -> None:
-        matrices = {pair: matrix.detach() for pair, matrix in zip(linear.spec.pairs, linear.matrices, strict=True)}
+        matrices = {
+            pair: matrix.detach() for pair, matrix in zip(linear.spec.block_pairs, linear.matrices, strict=True)
+        }
         transposes = {(target, source): matrix.mT for (source, target), matrix in matrices.items()}
         bias = None if linear.bias is None else linear.bias.detach()
         slots = None if linear.slots is None else linear.slots.tolist()

@@ -68,7 +68,7 @@ def linear_kernel(
 def _matrix_starts(spec: LinearSpec, panel: int) -> list[int]:
     """Where each matrix starts among an element's weights, and last their total size."""
     starts = [0]
-    for source, target in spec.pairs:
+    for source, target in spec.block_pairs:
         panels = math.ceil(spec.outputs[target].channels / panel)
         starts.append(starts[-1] + spec.inputs[source].channels * panels * panel)
     return starts
@@ -81,7 +81,7 @@ def generate_linear(code: Function, target: Target, spec: LinearSpec, options: L
         linear.multiply_by_element()
     else:
         linear.multiply(linear.weights, code.count, listed=None)
-    fed = {block for _, block in spec.pairs}
+    fed = {block for _, block in spec.block_pairs}
     for block in range(len(spec.outputs)):
         if block not in fed:
             linear.fill_unfed(block)
@@ -150,7 +150,7 @@ class _Linear:
     def multiply(self, weights: Pointer, count: Value, listed: Pointer | None) -> None:
         """Apply one element's matrices to `count` rows: the `listed` ones, or the first."""
         code = self._code
-        for (source, target), matrix_start in zip(self._spec.pairs, self._matrix_starts, strict=False):
+        for (source, target), matrix_start in zip(self._spec.block_pairs, self._matrix_starts, strict=False):
             depth = self._spec.inputs[source].channels
             channels, irrep = self._spec.outputs[target]
             for start, stop, columns in channel_runs(channels, self._panel_width):

@@ -15,8 +15,8 @@ from gpcalc.kernels.expression import Expr, gradient, product, symbol, total
 from gpcalc.kernels.irreps import Irreps
 
 
-class Term(NamedTuple):
-    """One monomial of the polynomial."""
+class Monomial(NamedTuple):
+    """One term of the polynomial."""
 
     factors: tuple[int, ...]  # components of the input, ascending
     output: int
@@ -43,7 +43,7 @@ class ContractionSpec:
 
     inputs: Irreps
     outputs: Irreps
-    terms: tuple[Term, ...]
+    terms: tuple[Monomial, ...]
 
     @property
     def channels(self) -> int:

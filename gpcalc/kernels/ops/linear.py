@@ -14,7 +14,7 @@ class LinearSpec:
     outputs: Irreps
 
     @cached_property
-    def pairs(self) -> list[tuple[int, int]]:
+    def block_pairs(self) -> list[tuple[int, int]]:
         """For each matrix, the index of the input block that it reads and of the output block that it fills."""
         found = []
         for source, input_block in enumerate(self.inputs):

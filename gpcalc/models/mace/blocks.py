@@ -129,15 +129,15 @@ def _distance_transform(record: Record | None) -> AgnesiTransform | None:
 def _with_inputs(linear: Linear, inputs: Irreps) -> Linear:
     """Return the same linear map for `inputs`, which are its own input blocks, perhaps in another order."""
     matrix_of_irrep = {}
-    for (source, _), matrix in zip(linear.spec.pairs, linear.matrices, strict=True):
+    for (source, _), matrix in zip(linear.spec.block_pairs, linear.matrices, strict=True):
         matrix_of_irrep[linear.spec.inputs[source].irrep] = matrix.detach()
     spec = LinearSpec(inputs, linear.spec.outputs)
-    return Linear(spec, [matrix_of_irrep[inputs[source].irrep] for source, _ in spec.pairs])
+    return Linear(spec, [matrix_of_irrep[inputs[source].irrep] for source, _ in spec.block_pairs])
 
 
 def _followed_by(shared: Linear, by_element: Linear) -> Linear:
     """Return the one linear map for each element that does `shared` and then `by_element`."""
     stacks = []
-    for (_, target), matrix in zip(shared.spec.pairs, shared.matrices, strict=True):
+    for (_, target), matrix in zip(shared.spec.block_pairs, shared.matrices, strict=True):
         stacks.append(matrix.detach() @ by_element.matrices[target].detach())
     return Linear(shared.spec, stacks, slots=by_element.slots)

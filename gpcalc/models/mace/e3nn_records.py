@@ -128,7 +128,7 @@ def _matrix_stacks(
     spec = LinearSpec(merged_inputs, merged_outputs)
     stacks = {
         (source, target): torch.zeros(elements, spec.inputs[source].channels, spec.outputs[target].channels).double()
-        for source, target in spec.pairs
+        for source, target in spec.block_pairs
     }
     parts = values.flatten().split([math.prod(instruction.shape) for instruction in instructions])
     for instruction, part in zip(instructions, parts, strict=True):

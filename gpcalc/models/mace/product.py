@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gpcalc.kernels.irreps import Irreps, width
-from gpcalc.kernels.ops.contraction import ContractionSpec, Term
+from gpcalc.kernels.ops.contraction import ContractionSpec, Monomial
 from gpcalc.models.io.record import Record
 from gpcalc.models.mace import e3nn_records as e3nn
 from gpcalc.models.mace.e3nn_records import expect
@@ -29,7 +29,7 @@ _CANCELLED = 1e-6  # a sum of couplings this much smaller than the largest is ze
 class _Part(NamedTuple):
     """The terms of one order for one output irrep."""
 
-    terms: list[Term]
+    terms: list[Monomial]
     basis: Tensor  # [terms, couplings]
     weights: Tensor  # [elements, couplings, channels]
 
@@ -73,7 +73,7 @@ def _read_part(contraction: Record, order: int, components: int, outputs: range)
 
     input_axes = [components] * order
     products, basis = _distinct_products(couplings.reshape(len(outputs), *input_axes, count))
-    terms = [Term(factors=tuple(factors), output=outputs[output]) for output, *factors in products.tolist()]
+    terms = [Monomial(factors=tuple(factors), output=outputs[output]) for output, *factors in products.tolist()]
     return _Part(terms, basis, weights)
 
 

@@ -137,7 +137,7 @@ class _Reader:
         """Return a linear map, or one for each element. e3nn divides a matrix by the root of its number of rows."""
         spec = LinearSpec(inputs, outputs)
         matrices = []
-        for source, target in spec.pairs:
+        for source, target in spec.block_pairs:
             rows = inputs[source].channels
             columns = outputs[target].channels
             shape = (len(self._elements), rows, columns) if by_element else (rows, columns)

@@ -47,13 +47,13 @@ class LayerReader:
 
         # The matrix from the modalities to the scalars comes last. It is empty if there are no modal inputs.
         shapes: list[tuple[int, ...]] = []
-        for source, target in spec.pairs:
+        for source, target in spec.block_pairs:
             shapes.append((inputs[source].channels, outputs[target].channels))
         shapes.append((modal_inputs, scalar_outputs))
         *stored_matrices, modal_matrix = self._weights.take_in_parts(f"{name}.linear.weight", shapes)
 
         matrices = []
-        for (source, _), matrix in zip(spec.pairs, stored_matrices, strict=True):
+        for (source, _), matrix in zip(spec.block_pairs, stored_matrices, strict=True):
             fan_in = scalar_fan_in if inputs[source].irrep == SCALAR else inputs[source].channels
             matrices.append(matrix / math.sqrt(fan_in))
 
@@ -70,7 +70,7 @@ class LayerReader:
         spec = LinearSpec(inputs, outputs)
         elements = len(self.elements)
         shapes: list[tuple[int, ...]] = []
-        for source, target in spec.pairs:
+        for source, target in spec.block_pairs:
             shapes.append((inputs[source].channels, elements, outputs[target].channels))
         stacks = []
         for part in self._weights.take_in_parts(f"{name}.fc_tensor_product.weight", shapes):

@@ -38,13 +38,13 @@ class Linear(NodeOperation):
     def zero(cls, inputs: Irreps, outputs: Irreps) -> "Linear":
         """The map whose output is always zero."""
         spec = LinearSpec(inputs, outputs)
-        shapes = [(inputs[source].channels, outputs[target].channels) for source, target in spec.pairs]
+        shapes = [(inputs[source].channels, outputs[target].channels) for source, target in spec.block_pairs]
         return cls(spec, [torch.zeros(shape, dtype=torch.float64) for shape in shapes])
 
     def forward(self, rows: Tensor, atoms: AtomValues) -> Tensor:
         blocks = split_blocks(self.spec.inputs, rows)
         outputs = [rows.new_zeros(len(rows), block.width) for block in self.spec.outputs]
-        for (source, target), matrix in zip(self.spec.pairs, self.matrices, strict=True):
+        for (source, target), matrix in zip(self.spec.block_pairs, self.matrices, strict=True):
             if self.slots is not None:
                 matrix = matrix[self.slots[atoms.numbers]]
             outputs[target] = (blocks[source] @ matrix).flatten(1)

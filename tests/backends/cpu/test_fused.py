@@ -22,7 +22,7 @@ from gpcalc.kernels.cpu.norm import generate_norm_reverse
 from gpcalc.kernels.cpu.target import Target, host_target
 from gpcalc.kernels.irreps import parse_irreps, products, width
 from gpcalc.kernels.ops.attention import AttentionSpec
-from gpcalc.kernels.ops.contraction import ContractionSpec, Term
+from gpcalc.kernels.ops.contraction import ContractionSpec, Monomial
 from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.ops.gate import Activation, GateGroup, GateSpec
 from gpcalc.kernels.ops.linear import LinearSpec
@@ -49,7 +49,7 @@ def matrix(*shape):
 def linear(inputs, outputs, extras=False):
     """With `extras`, it has a bias and depends on the element."""
     spec = LinearSpec(inputs, outputs)
-    matrices = [matrix(*[3] * extras, inputs[i].channels, outputs[o].channels) for i, o in spec.pairs]
+    matrices = [matrix(*[3] * extras, inputs[i].channels, outputs[o].channels) for i, o in spec.block_pairs]
     return Linear(spec, matrices, *([matrix(1, outputs[0].channels)[0], SLOTS] if extras else []))
 
 
@@ -83,7 +83,7 @@ def product_block(channels, table_budget=np.inf):
     paths = [Path(n, b.degree, c) for n, (_, a) in enumerate(hidden) for _, b in hidden for c in products(a, b)]
     convolution = ConvolutionSpec(hidden, tuple(path for path in paths if path.output in [ir for _, ir in hidden]))
     monomials = [m for order in (1, 2, 3) for m in itertools.combinations_with_replacement(range(4), order)]
-    terms = tuple(Term(m, output) for n, m in enumerate(monomials) for output in sorted({n % 4, n % 3}))
+    terms = tuple(Monomial(m, output) for n, m in enumerate(monomials) for output in sorted({n % 4, n % 3}))
     contraction = Contraction(
         ContractionSpec(hidden, hidden, terms), matrix(len(terms), 5), matrix(3, 5, channels), SLOTS
     )
