@@ -86,7 +86,7 @@ def test_kept_tables_stay_within_the_budget_and_come_back_the_same():
     assert again is not first and all(map(np.array_equal, again.arrays.values(), first.arrays.values()))
 
 
-@pytest.mark.parametrize("model", ["sevennet-0", "sevennet-l3i5"])
+@pytest.mark.parametrize("model", ["sevennet-0", pytest.param("sevennet-l3i5", marks=pytest.mark.slow)])
 def test_the_stress_of_dense_metals(pooled, model):
     single, double = pooled(model, workers=2, dtype="float32"), pooled(model, workers=1, dtype="float64")
     for symbol, volume in [("W", 3.08**3 / 2), ("Mo", 14.5), ("Cr", 11.0), ("Fe", 10.5), ("Os", 13.5), ("C", 8.0)]:

@@ -27,6 +27,7 @@ def test_ranks_take_the_gpus_in_turn(monkeypatch):
         devices(monkeypatch, 2, device="cuda:2")
 
 
+@pytest.mark.slow
 def test_a_rank_refuses_a_gpu_that_its_host_lacks(monkeypatch):
     monkeypatch.setattr(local, "visible_gpus", lambda: (99, ""))
     with pytest.raises(InputError, match="'cuda:98' is absent on a rank's host"):

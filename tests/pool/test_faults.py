@@ -34,7 +34,11 @@ def assert_works(calc):
 
 
 @pytest.mark.parametrize(
-    ("number", "event"), [(signal.SIGKILL, "was killed by SIGKILL"), (signal.SIGSTOP, "made no progress")]
+    ("number", "event"),
+    [
+        (signal.SIGKILL, "was killed by SIGKILL"),
+        pytest.param(signal.SIGSTOP, "made no progress", marks=pytest.mark.slow),
+    ],
 )
 def test_a_rank_lost_in_mid_step_is_replaced(calc, tmp_path, number, event):
     before = pids(calc.start())
@@ -71,6 +75,7 @@ def test_dynamics_with_kills_are_bit_identical():
     np.testing.assert_array_equal(run(kill_at=(10, 17)), run(kill_at=()))
 
 
+@pytest.mark.slow
 def test_a_failure_that_repeats(calc):
     calc.get_forces(copper(2))
     with pytest.raises(WorkerError, match=r"(?s)3 times.*rank \d .*killed by SIGABRT.*end of its log.*last words"):
@@ -86,6 +91,7 @@ def test_an_exception_arrives_with_its_traceback(calc):
     assert_works(calc)
 
 
+@pytest.mark.slow
 def test_a_failed_allocation_stops_dynamics_and_writes_no_frame(calc, tmp_path):
     atoms = heat(copper(2), 300)
     atoms.calc = calc
@@ -99,6 +105,7 @@ def test_a_failed_allocation_stops_dynamics_and_writes_no_frame(calc, tmp_path):
         np.testing.assert_allclose(frame.get_forces(), dense_toy_results(frame)["forces"], atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", ["exchange_alone", "sum_alone"])
 def test_a_collective_on_one_rank_only(calc, what):
     with pytest.raises(WorkerError, match="on every rank, in the same order"):
@@ -113,7 +120,7 @@ def test_results_that_are_not_finite(calc):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("what", [("chatter",), ("compute_for", 5)])
+@pytest.mark.parametrize("what", [("chatter",), pytest.param(("compute_for", 5), marks=pytest.mark.slow)])
 def test_noisy_and_slow_steps_complete(calc, what):
     assert_same(results(doing(*what), calc), dense_toy_results(copper(2)))
 
@@ -123,6 +130,7 @@ def test_a_models_warning_reaches_the_caller(calc):
         calc.get_forces(doing("warn"))
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_a_step_whose_rank_ignores_sigterm(pooled, tmp_path):
     calc, marker = pooled(Toy, workers=2, dtype="float64"), tmp_path / "marker"
     before = pids(calc.start())

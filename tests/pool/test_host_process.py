@@ -33,7 +33,9 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("way", ["file", "stdin", "-c"])
+@pytest.mark.parametrize(
+    "way", ["file", pytest.param("stdin", marks=pytest.mark.slow), pytest.param("-c", marks=pytest.mark.slow)]
+)
 def test_user_code_runs_once_and_leaves_no_rank(tmp_path, way):
     code = textwrap.dedent(SCRIPT)
     (tmp_path / "job.py").write_text(code)
@@ -44,6 +46,7 @@ def test_user_code_runs_once_and_leaves_no_rank(tmp_path, way):
     assert not any(running(int(pid)) for pid in ranks.split())
 
 
+@pytest.mark.slow
 def test_a_model_defined_in_main_leaves_the_callers_state_alone():
     code = """
         import os, pickle, random, signal, numpy, torch, torch.distributed
@@ -75,7 +78,7 @@ def test_a_model_defined_in_main_leaves_the_callers_state_alone():
     assert output_of(start_python(code)).split() == ["True", "True"]
 
 
-@pytest.mark.parametrize("platform", ["this", "without F_SETSIG"])
+@pytest.mark.parametrize("platform", ["this", pytest.param("without F_SETSIG", marks=pytest.mark.slow)])
 def test_nothing_outlives_a_driver_killed_in_mid_step(tmp_path, platform):
     marker, temporary, site = tmp_path / "marker", tmp_path / "tmp", tmp_path / "site"
     temporary.mkdir(), site.mkdir()
@@ -126,6 +129,7 @@ def test_a_fork_leaves_the_parents_pool_alone():
     assert child == parent
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_threads_take_turns_on_a_pool_whose_creator_has_ended():
     with ThreadPoolExecutor(1) as creator:
@@ -137,7 +141,8 @@ def test_threads_take_turns_on_a_pool_whose_creator_has_ended():
         np.testing.assert_allclose(forces, dense_toy_results(atoms)["forces"], atol=1e-10)
 
 
-@pytest.mark.parametrize("times", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("times", [2, 20])
 def test_dropped_calculators_release_their_ranks_and_descriptors(times):
     atoms, started, me = copper(1), [], psutil.Process()
     gc.collect()
@@ -155,6 +160,7 @@ def test_dropped_calculators_release_their_ranks_and_descriptors(times):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_another_launchers_variables_are_not_adopted_and_ranks_listen_on_loopback(monkeypatch):
     variables = {"RANK": "3", "WORLD_SIZE": "8", "MASTER_PORT": "1", "SLURM_PROCID": "3", "GLOO_SOCKET_IFNAME": "ib0"}
     for name, value in variables.items():
