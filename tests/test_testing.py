@@ -45,13 +45,14 @@ def test_the_transformer_passes():
     assert check_model(Transformer(elements=(1, 8, 29), width=15, heads=3)) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaws", "failed"),
     [
         (["no exchange", "prefers x", "kinked"], ["symmetry", "smooth cutoff", "rank count"]),
-        pytest.param(["zeros for ghosts", "detached"], ["finite differences", "rank count"], marks=pytest.mark.slow),
-        pytest.param(["sees the skin"], ["skin"], marks=pytest.mark.slow),
-        pytest.param(["mean over edges"], ["smooth cutoff", "lone atoms"], marks=pytest.mark.slow),
+        (["zeros for ghosts", "detached"], ["finite differences", "rank count"]),
+        (["sees the skin"], ["skin"]),
+        (["mean over edges"], ["smooth cutoff", "lone atoms"]),
     ],
 )
 def test_flaws_are_named(flaws, failed):

@@ -13,9 +13,10 @@ from tests.parallel import on_ranks
 from tests.parallel.samples import crystal
 from tests.toy_models import Toy, dense_toy_results
 
-WORLDS = pytest.mark.parametrize(("world", "graph_parallel"), [pytest.param(4, 2, marks=pytest.mark.slow), (3, 3)])
+WORLDS = pytest.mark.parametrize(("world", "graph_parallel"), [(4, 2), (3, 3)])
 
 
+@pytest.mark.slow
 @WORLDS
 def test_collectives_exchanges_attention_and_training(world, graph_parallel):
     output = torchrun(world, "-m", "tests.parallel.on_ranks", graph_parallel)

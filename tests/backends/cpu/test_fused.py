@@ -146,7 +146,9 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["
 
 @DTYPES
 @pytest.mark.parametrize("channels", [(64, 32, 16), (37, 1, 19)], ids=str)
-@pytest.mark.parametrize("instruction_set", ["avx512", "avx2", "neon"], indirect=True)
+@pytest.mark.parametrize(
+    "instruction_set", ["avx512", "avx2", pytest.param("neon", marks=pytest.mark.slow)], indirect=True
+)
 def test_fused_against_plain(instruction_set, channels, dtype):
     assert_fused_equals_plain(lambda: random_block(*channels), dtype)
 
@@ -154,7 +156,7 @@ def test_fused_against_plain(instruction_set, channels, dtype):
 @DTYPES
 @pytest.mark.parametrize(
     ("instruction_set", "table_budget"),
-    [("avx512", np.inf), ("avx2", np.inf), ("neon", np.inf), ("avx2", 0)],
+    [("avx512", np.inf), ("avx2", np.inf), pytest.param("neon", np.inf, marks=pytest.mark.slow), ("avx2", 0)],
     indirect=["instruction_set"],
 )
 def test_a_fused_product_basis_against_plain(instruction_set, table_budget, dtype):
