@@ -36,6 +36,19 @@ class Expr:
     def __mul__(self, other: Expr | float) -> Expr:
         return _product(self, _lift(other))
 
+    def __str__(self) -> str:
+        """As a formula, for people. A sub-expression that is used twice is written twice."""
+        match self.op:
+            case "constant":
+                return f"{self.value:.4g}"
+            case "symbol":
+                return f"{self.kind}[{self.index}]"
+            case "add":
+                return f"({' + '.join(map(str, self.args))})"
+            case "mul":
+                return " * ".join(map(str, self.args))
+        return f"{self.op}({self.args[0]})"
+
     __radd__ = __add__
     __rmul__ = __mul__
 
