@@ -169,9 +169,14 @@ def test_notebook_1_first_dynamics(run_notebook, tmp_path):
     frames = read(tmp_path / "water-run" / "trajectory.traj", "25:")
     assert frames[-1].info["step"] == 500
     assert np.mean([atoms.get_temperature() for atoms in frames]) == pytest.approx(330, abs=20)
-    distances = np.linspace(2, frames[0].cell.lengths().min() / 2, 2 * len(radial_distribution) + 1)[1::2]
-    assert distances[np.argmax(radial_distribution)] == pytest.approx(2.8, abs=0.15)
-    assert np.mean(radial_distribution[-10:]) == pytest.approx(1, abs=0.15)
+    radii = np.linspace(2, frames[0].cell.lengths().min() / 2, len(radial_distribution) + 1)
+    assert radii[np.argmax(radial_distribution)] == pytest.approx(2.8, abs=0.15)
+
+    # The integral of g(r) is the number of neighbours that ASE counts.
+    oxygens = [atoms[atoms.numbers == 8] for atoms in frames]
+    neighbours = np.mean([len(neighbor_list("i", atoms, radii[-1])) / len(atoms) for atoms in oxygens])
+    density = (len(oxygens[0]) - 1) / oxygens[0].get_volume()
+    assert density * np.dot(radial_distribution, 4 / 3 * np.pi * np.diff(radii**3)) == pytest.approx(neighbours)
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ print(inexact)
     [
         "gpcalc.nn",
         pytest.param("gpcalc.parallel", marks=pytest.mark.slow),
-        pytest.param("gpcalc.rank.worker", marks=pytest.mark.slow),
+        pytest.param("gpcalc.rank.evaluator", marks=pytest.mark.slow),
     ],
 )
 def test_every_way_into_torch_makes_the_first_call_on_one_thread(module):
