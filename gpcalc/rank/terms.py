@@ -3,7 +3,6 @@
 Per-atom arrays here are in local order, which is the order of the graph's owned atoms.
 """
 
-import copy
 import dataclasses
 import pickle
 from collections.abc import Collection
@@ -20,18 +19,30 @@ from gpcalc.models.contract import known_elements, owned_energies
 from gpcalc.models.dispersion.references import ELEMENTS
 from gpcalc.models.dispersion.term import DISPERSION_BYTES, DispersionTerm
 from gpcalc.rank.refusal import Refusal
-from gpcalc.transport.chain import Chain
 
 _LARGEST_DISPLACEMENT = 1e-5  # Å, of any coordinate in a central difference
 
 
-class Frame(NamedTuple):
-    """One rank's view of the structure at one set of positions. Every term gets the same frame, and leaves it as is."""
+@dataclasses.dataclass
+class Frame:
+    """One rank's view of the structure at one set of positions. Every term gets the same frame."""
 
     graph: Graph
     cutoff: float  # Å; the graph has every edge that is shorter
     shard: Shard  # what made the graph
     positions: np.ndarray  # [owned, 3], Å, as the shard takes them: not in local order
+    chain_is_used: bool = False
+
+    def graph_for_a_pass(self) -> Graph:
+        """Return the graph with a chain that no forward pass has used yet.
+
+        A chain ties all collectives of a pass together. On a shared one, a model's reverse pass would run on into the
+        passes of the models before it.
+        """
+        if self.chain_is_used:
+            return dataclasses.replace(self.graph)  # the same arrays; every new Graph makes its own chain
+        self.chain_is_used = True
+        return self.graph
 
 
 class Contribution(NamedTuple):
@@ -97,8 +108,8 @@ class ModelTerm:
         is the Hessian times the direction. So one forward pass and one reverse pass serve all directions, and each
         direction costs one more reverse pass.
         """
-        graph = self._own_graph(frame)
-        graph.workspace = graph.workspace.with_kernels(fused=False)  # fused kernels give only first derivatives
+        plain_workspace = frame.graph.workspace.with_kernels(fused=False)  # fused kernels give only first derivatives
+        graph = dataclasses.replace(self._own_graph(frame), workspace=plain_workspace)
         self._prepare(graph)
         energy = owned_energies(self._model, graph).sum()
         (grad_vectors,) = graph.chain.gradient(energy, [graph.vectors], create_graph=True)
@@ -122,11 +133,12 @@ class ModelTerm:
 
     def _own_graph(self, frame: Frame) -> Graph:
         """Return the graph that this model would get if it were the only term. It shares the frame's arrays."""
-        graph = _within(self.cutoff, frame.graph) if self.cutoff < frame.cutoff else copy.copy(frame.graph)
-        graph.info = {key: graph.info[key] for key in self.info_keys if key in graph.info}
-        # A chain ties all collectives of a pass together, so on a shared one this model's reverse pass would run on
-        # into the passes of the models before it.
-        graph.chain = Chain(graph.workspace.device)
+        graph = frame.graph_for_a_pass()
+        if self.cutoff < frame.cutoff:
+            graph = _within(self.cutoff, graph)
+        own_info = {key: value for key, value in graph.info.items() if key in self.info_keys}
+        if len(own_info) < len(graph.info):
+            graph = dataclasses.replace(graph, info=own_info)
         return graph
 
     def _prepare(self, graph: Graph) -> None:
