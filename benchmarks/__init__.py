@@ -9,6 +9,7 @@ Against other packages:
 
 Against gpcalc itself:
     scaling.py     More ranks, more threads, more atoms, and the driver's own work.
+    release.py     This checkout against another one: results, steps and start-up.
     clusters.py    Ray and torchrun against a local pool.
     overlap.py     How much of a slow exchange is hidden behind other work.
     projection.py  What a partition for up to 1,024 ranks would look like.
