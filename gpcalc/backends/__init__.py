@@ -6,7 +6,7 @@ What is the same on every device lies here:
 - `choice.py`: the one place where a back end is chosen.
 - `fuser.py`: which fused form belongs to which kind of layer.
 - `interaction.py`: the fused block, with its halo exchange.
-- `sequence.py`: the forward and reverse steps of a sequence of node operations.
+- `sequence.py`: the forward and reverse actions of a sequence of node operations.
 - `derived.py`: runs any node operation from its plain definition.
 - `edge_chunks.py`: the fused form of a sum over edges that is written in torch.
 - `radial_tables.py`: radial networks as splines.

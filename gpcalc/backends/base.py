@@ -1,10 +1,10 @@
 """The protocol that the CPU's back end and the GPU's both follow.
 
-A *tile* is a range of consecutive atoms. A *step* is one piece of work on a tile, such as one launch of a kernel. A
-*sweep* takes tile after tile, and runs a list of steps on each. One step hands its result to the next in a tile
+A *tile* is a range of consecutive atoms. An *action* is one piece of work on a tile, such as one launch of a kernel. A
+*sweep* takes tile after tile, and runs a list of actions on each. One action hands its result to the next in a tile
 buffer, so wide intermediate rows, such as the messages, never exist for all atoms at once.
 
-A fused layer only puts such lists together. The back end makes the steps, chooses the tiles, and runs the sweeps.
+A fused layer only puts such lists together. The back end makes the actions, chooses the tiles, and runs the sweeps.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,18 +28,18 @@ from gpcalc.nn.equivariant.operation import NodeOperation
 from gpcalc.nn.equivariant.radial import RadialNetwork
 
 Rows = Tensor | TileBuffer  # one row for each atom: of all owned atoms, or of the current tile alone
-Sweep = Callable[[range], None]  # runs its steps on these atoms
+Sweep = Callable[[range], None]  # runs its actions on these atoms
 Search = Callable[..., tuple[np.ndarray, np.ndarray]]  # with the arguments and results of `domain.search.find_pairs`
 
 
 class Tile(Protocol):
-    """The atoms that a step works on."""
+    """The atoms that an action works on."""
 
     def of(self, rows: Rows) -> Tensor:
         """This tile's part of `rows`, to read or to write."""
 
 
-class Step(NamedTuple):
+class Action(NamedTuple):
     """One piece of work on a tile, with all its arrays bound."""
 
     phase: str  # under which the report books its time: "kernels" or "dense"
@@ -55,15 +55,15 @@ class AtomArrays(NamedTuple):
 
 
 class TileOperation(Protocol):
-    """A node operation, as one step for each direction."""
+    """A node operation, as one action for each direction."""
 
     needs_inputs: bool  # whether `reverse` reads them, so that they must be kept or computed again
 
-    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
-        """The step that fills `outputs`."""
+    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
+        """The action that fills `outputs`."""
 
-    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Step:
-        """The step that fills `grad_inputs`. Unless it `needs_inputs`, those may hold anything."""
+    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
+        """The action that fills `grad_inputs`. Unless it `needs_inputs`, those may hold anything."""
 
 
 class Senders(NamedTuple):
@@ -78,21 +78,21 @@ class TileConvolution(Protocol):
     """The convolution. It makes whole sweeps, since it alone reaches beyond the tile, to the senders."""
 
     def forward(
-        self, graph: Graph, senders: Senders, vectors: Tensor, messages: TileBuffer, later_steps: Sequence[Step]
+        self, graph: Graph, senders: Senders, vectors: Tensor, messages: TileBuffer, later_actions: Sequence[Action]
     ) -> Sweep:
-        """The sweep that fills `messages` for each tile of receivers, and then runs `later_steps`."""
+        """The sweep that fills `messages` for each tile of receivers, and then runs `later_actions`."""
 
     def reverse(
         self,
         graph: Graph,
         senders: Senders,
         vectors: Tensor,
-        earlier_steps: Sequence[Step],
+        earlier_actions: Sequence[Action],
         grad_messages: TileBuffer,
         grad_vectors: Tensor,
         grad_features: Tensor | None,
     ) -> Sweep:
-        """The sweep that runs `earlier_steps`, which fill `grad_messages`, and then adds to the last two gradients."""
+        """The sweep that runs `earlier_actions`, which fill `grad_messages`, and adds to the last two gradients."""
 
 
 class PairKernels(NamedTuple):
@@ -107,7 +107,7 @@ class Backend(Protocol):
     """Everything that differs between kinds of device."""
 
     def linear(self, linear: Linear, add_to_outputs: bool = False, add_to_gradient: bool = False) -> TileOperation:
-        """A linear map. Its steps can add to their results instead of filling them."""
+        """A linear map. Its actions can add to their results instead of filling them."""
 
     def operation(self, operation: NodeOperation, dtype: str) -> TileOperation | None:
         """Another node operation, or None if this back end has no kernel for it."""
@@ -117,8 +117,8 @@ class Backend(Protocol):
     ) -> TileConvolution:
         """A convolution. Its reverse gives the gradient of the senders' features only with `to_features`."""
 
-    def sweep_atoms(self, graph: Graph, steps: Sequence[Step]) -> None:
-        """Run steps of node operations on all owned atoms."""
+    def sweep_atoms(self, graph: Graph, actions: Sequence[Action]) -> None:
+        """Run actions of node operations on all owned atoms."""
 
     def attention(self, graph: Graph, inputs: AttentionInputs) -> FusedAttention:
         """One call of attention."""

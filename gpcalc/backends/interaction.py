@@ -47,13 +47,13 @@ class FusedInteraction:
         if plan.owned + plan.ghosts > _ROWS_WORTH_KEEPING:
             ghosts = workspace.empty((plan.ghosts, self._local_width), dtype)
         output = workspace.empty((plan.owned, self._output_width), dtype)
-        update_steps, kept_by_update = self._update.forward(atoms, output)
+        update_actions, kept_by_update = self._update.forward(atoms, output)
         local = workspace.empty((plan.owned + plan.ghosts, self._local_width), dtype)
 
         self._entry.forward(atoms, inputs.features, [local, output])  # the output starts as skip(hidden)
         wait_for_ghosts = graph.halo.start_fetch(local, local[plan.owned :])
         senders = Senders(graph.senders32, graph.numbers, local)
-        sweep = self._convolution.forward(graph, senders, inputs.vectors, self._update.messages, update_steps)
+        sweep = self._convolution.forward(graph, senders, inputs.vectors, self._update.messages, update_actions)
         sweep(range(plan.interior))
         wait_for_ghosts()
         sweep(range(plan.interior, plan.owned))
@@ -74,7 +74,7 @@ class FusedInteraction:
             graph,
             Senders(graph.senders32, graph.numbers, self._restore_local(atoms, inputs.features, kept_of_local)),
             inputs.vectors,
-            earlier_steps=self._update.reverse(atoms, kept_by_update, grad_output),
+            earlier_actions=self._update.reverse(atoms, kept_by_update, grad_output),
             grad_messages=self._update.messages,
             grad_vectors=grad_vectors,
             grad_features=grad_local,
@@ -123,8 +123,8 @@ class FusedFirstInteraction:
     def forward(self, graph: Graph, inputs: LayerInputs) -> tuple[Tensor, list[Tensor]]:
         output = graph.workspace.empty((graph.owned, self._skip.shape[1]), inputs.vectors.dtype)
         torch.index_select(self._skip, 0, graph.numbers[: graph.owned], out=output)
-        steps, kept = self._update.forward(AtomArrays(graph, inputs.multipliers), output)
-        sweep = self._convolution.forward(graph, self._senders(graph), inputs.vectors, self._update.messages, steps)
+        actions, kept = self._update.forward(AtomArrays(graph, inputs.multipliers), output)
+        sweep = self._convolution.forward(graph, self._senders(graph), inputs.vectors, self._update.messages, actions)
         sweep(range(graph.owned))
         return output, kept
 
@@ -135,7 +135,7 @@ class FusedFirstInteraction:
             graph,
             self._senders(graph),
             inputs.vectors,
-            earlier_steps=self._update.reverse(atoms, saved, grad_output),
+            earlier_actions=self._update.reverse(atoms, saved, grad_output),
             grad_messages=self._update.messages,
             grad_vectors=grad_vectors,
             grad_features=None,

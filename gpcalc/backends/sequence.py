@@ -1,4 +1,4 @@
-"""The forward and reverse steps of a sequence of node operations, for any back end.
+"""The forward and reverse actions of a sequence of node operations, for any back end.
 
 A sequence of n operations has n + 1 *stages*. Operation i reads stage i and writes stage i + 1. Its reverse reads
 the gradient of stage i + 1, and perhaps stage i, and writes the gradient of stage i. A block has two such sequences,
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gpcalc.backends.base import AtomArrays, Backend, Rows, Step, Tile, TileOperation
+from gpcalc.backends.base import Action, AtomArrays, Backend, Rows, Tile, TileOperation
 from gpcalc.backends.derived import DerivedOperation
 from gpcalc.kernels.signature import ROWS, TileBuffer, dtype_name
 from gpcalc.nn.equivariant.linear import Linear
@@ -34,26 +34,26 @@ class _Adding:
         self._buffer = buffer
         self.needs_inputs = operation.needs_inputs
 
-    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
+    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
         into_buffer = self._operation.forward(atoms, inputs, self._buffer)
 
         def run(tile: Tile) -> None:
             into_buffer.run(tile)
             tile.of(outputs).add_(tile.of(self._buffer))
 
-        return Step(into_buffer.phase, run)
+        return Action(into_buffer.phase, run)
 
-    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Step:
+    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
         return self._operation.reverse(atoms, inputs, grad_outputs, grad_inputs)
 
 
-def _forward_steps(operations: Sequence[TileOperation], atoms: AtomArrays, stages: Sequence[Rows]) -> list[Step]:
+def _forward_actions(operations: Sequence[TileOperation], atoms: AtomArrays, stages: Sequence[Rows]) -> list[Action]:
     return [operation.forward(atoms, stages[i], stages[i + 1]) for i, operation in enumerate(operations)]
 
 
-def _reverse_steps(
+def _reverse_actions(
     operations: Sequence[TileOperation], atoms: AtomArrays, stages: Sequence[Rows], gradients: Sequence[Rows]
-) -> list[Step]:
+) -> list[Action]:
     backwards = reversed(range(len(operations)))
     return [operations[i].reverse(atoms, stages[i], gradients[i + 1], gradients[i]) for i in backwards]
 
@@ -76,26 +76,26 @@ class FusedEntry:
     def forward(self, atoms: AtomArrays, features: Tensor, outputs: Sequence[Tensor]) -> None:
         """Fill the owned atoms' rows of `outputs`, one for each linear map. Maps that get no output are skipped."""
         stages: list[Rows] = [features, *self._buffers]
-        steps = _forward_steps(self._operations, atoms, stages)
+        actions = _forward_actions(self._operations, atoms, stages)
         for linear, output in zip(self._linears, outputs, strict=False):
-            steps.append(linear.forward(atoms, stages[-1], output))
-        self._backend.sweep_atoms(atoms.graph, steps)
+            actions.append(linear.forward(atoms, stages[-1], output))
+        self._backend.sweep_atoms(atoms.graph, actions)
 
     def reverse(self, atoms: AtomArrays, features: Tensor, grad_outputs: Sequence[Tensor]) -> Tensor:
         """The gradient of the features, from that of each linear map's output."""
         grad_features = atoms.graph.workspace.empty(features.shape, features.dtype)
         stages: list[Rows] = [features, *self._buffers]
         gradients: list[Rows] = [grad_features, *self._grad_buffers]
-        steps = _forward_steps(self._operations[:-1], atoms, stages)
+        actions = _forward_actions(self._operations[:-1], atoms, stages)
         for linear, grad_output in zip(self._linears, grad_outputs, strict=True):
-            steps.append(linear.reverse(atoms, stages[-1], grad_output, gradients[-1]))
-        steps += _reverse_steps(self._operations, atoms, stages, gradients)
-        self._backend.sweep_atoms(atoms.graph, steps)
+            actions.append(linear.reverse(atoms, stages[-1], grad_output, gradients[-1]))
+        actions += _reverse_actions(self._operations, atoms, stages, gradients)
+        self._backend.sweep_atoms(atoms.graph, actions)
         return grad_features
 
 
 class FusedUpdate:
-    """output += operations(after(messages)), as steps for the convolution's sweeps.
+    """output += operations(after(messages)), as actions for the convolution's sweeps.
 
     It keeps, for all atoms, the input of each operation whose reverse needs it. `after` is linear and needs none, so
     the wide messages are never kept.
@@ -112,15 +112,15 @@ class FusedUpdate:
         self._kept_stages = [i for i, operation in enumerate(self._operations) if operation.needs_inputs]
         self.messages = self._buffers[0]
 
-    def forward(self, atoms: AtomArrays, output: Tensor) -> tuple[list[Step], list[Tensor]]:
-        """The steps that take `messages` to `output`, and the arrays that they will fill for the reverse pass."""
+    def forward(self, atoms: AtomArrays, output: Tensor) -> tuple[list[Action], list[Tensor]]:
+        """The actions that take `messages` to `output`, and the arrays that they will fill for the reverse pass."""
         graph = atoms.graph
         kept = [graph.workspace.empty((graph.owned, self._widths[i]), output.dtype) for i in self._kept_stages]
-        return _forward_steps(self._operations, atoms, [*self._stages(kept), output]), kept
+        return _forward_actions(self._operations, atoms, [*self._stages(kept), output]), kept
 
-    def reverse(self, atoms: AtomArrays, kept: Sequence[Tensor], grad_output: Tensor) -> list[Step]:
-        """The steps that put the gradient of the messages into `messages`."""
-        return _reverse_steps(self._operations, atoms, self._stages(kept), [*self._buffers, grad_output])
+    def reverse(self, atoms: AtomArrays, kept: Sequence[Tensor], grad_output: Tensor) -> list[Action]:
+        """The actions that put the gradient of the messages into `messages`."""
+        return _reverse_actions(self._operations, atoms, self._stages(kept), [*self._buffers, grad_output])
 
     def _stages(self, kept: Sequence[Tensor]) -> list[Rows]:
         stages: list[Rows] = list(self._buffers)

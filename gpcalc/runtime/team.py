@@ -1,13 +1,13 @@
 """The compute threads of one rank. Kernels release the GIL, so Python threads are enough.
 
 A `Team` has one `Member` for each thread. The first belongs to the thread that calls the team, which works too, and the
-others to helper threads. The caller cuts its work into jobs, usually runs of rows from `Team.split`, and hands them to
+others to helper threads. The caller cuts its work into pieces, usually runs of rows from `Team.split`, and gives it to
 one of two methods:
 
-- `Team.run` is for jobs that write to different places, so that their order does not matter.
-- `Team.run_and_commit` is for jobs that add to the same array. Floating-point sums depend on their order, so each job
+- `Team.run` is for pieces that write to different places, so that their order does not matter.
+- `Team.run_and_commit` is for pieces that add to one array. Floating-point sums depend on their order, so each piece
   first sums into private memory, called a parcel. Parcels are then committed, which means added to the shared array,
-  strictly in the order of the jobs. The result has the same bits however the threads are scheduled.
+  strictly in the order of the pieces. The result has the same bits however the threads are scheduled.
 
 Both return only when every thread has stopped, after an error or Ctrl-C too. Kernels write through raw addresses, so a
 thread that ran on would write to arrays that its caller has freed.
@@ -27,10 +27,10 @@ import numpy as np
 from gpcalc.runtime.alignment import aligned_zeros
 from gpcalc.runtime.meter import Meter
 
-Job = TypeVar("Job")
+Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 
-_PARCELS_PER_THREAD = 2  # so a thread can start its next job while its last parcel waits for its turn
+_PARCELS_PER_THREAD = 2  # so a thread can start its next piece while its last parcel waits for its turn
 
 
 class _Buffer(NamedTuple):
@@ -39,7 +39,7 @@ class _Buffer(NamedTuple):
 
 
 class Scratch:
-    """Named buffers of bytes, which are kept from job to job and grow as needed."""
+    """Named buffers of bytes, which are kept from piece to piece and grow as needed."""
 
     def __init__(self) -> None:
         self._buffers: dict[str, _Buffer] = {}
@@ -81,12 +81,12 @@ class Member:
 
 
 class Team:
-    """A fixed number of threads that share out jobs. Only one thread may call a team, and never from inside a job.
+    """A fixed number of threads that share out pieces. Only one thread may call a team, and never from inside a piece.
 
     Args:
         size: The number of threads, including the caller's.
-        meter: It gets a tick for every job, and the threads' mean time in each phase.
-        thread_setup: Each helper thread calls it once, before its first job.
+        meter: It gets a tick for every piece, and the threads' mean time in each phase.
+        thread_setup: Each helper thread calls it once, before its first piece.
     """
 
     def __init__(self, size: int, meter: Meter, thread_setup: Callable[[], object] | None = None) -> None:
@@ -98,7 +98,7 @@ class Team:
         self._clean_parcels: list[Scratch] = []
 
     def split(self, rows: range, grain: int, longest: int) -> list[range]:
-        """Cut `rows` into runs of at most `longest` rows, to be used as jobs.
+        """Cut `rows` into runs of at most `longest` rows, to be used as pieces.
 
         Long runs have less overhead, but a long run at the end would leave the other threads idle. So each run takes
         half of one thread's share of the rows that are left, rounded down to a multiple of `grain`, and at least one
@@ -119,14 +119,14 @@ class Team:
         return runs
 
     def run(
-        self, work: Callable[[Member, Job], None], jobs: Sequence[Job], abandon: Callable[[], None] | None = None
+        self, work: Callable[[Member, Piece], None], pieces: Sequence[Piece], abandon: Callable[[], None] | None = None
     ) -> None:
-        """Call `work(member, job)` for every job. Jobs start in order, each on the first thread that is free.
+        """Call `work(member, piece)` for every piece. Pieces start in order, each on the first thread that is free.
 
-        After an error or Ctrl-C no further job starts, and the error is raised here once the running jobs have ended.
-        If jobs wait for each other, `abandon` must wake them. It is called after an error, perhaps more than once.
+        After an error or Ctrl-C no further piece starts, and the error is raised once the running pieces have ended.
+        If pieces wait for each other, `abandon` must wake them. It is called after an error, perhaps more than once.
         """
-        job_numbers = itertools.count()  # `next` on it is atomic, so each number goes to one thread
+        piece_numbers = itertools.count()  # `next` on it is atomic, so each number goes to one thread
         stopped = False
 
         def stop() -> None:
@@ -135,27 +135,27 @@ class Team:
             if abandon is not None:
                 abandon()
 
-        def take_jobs(member: Member) -> None:
+        def take_pieces(member: Member) -> None:
             member.start_clock()
             while not stopped:
-                number = next(job_numbers)
-                if number >= len(jobs):
+                number = next(piece_numbers)
+                if number >= len(pieces):
                     return
-                work(member, jobs[number])
+                work(member, pieces[number])
                 self._meter.ticks += 1
 
-        def take_jobs_as_helper(member: Member) -> None:
+        def take_pieces_as_helper(member: Member) -> None:
             try:
-                take_jobs(member)
+                take_pieces(member)
             except BaseException:
                 stop()
                 raise
 
         helpers: list[Future] = []
         try:
-            for member in self._members[1 : len(jobs)]:  # no more threads than jobs
-                helpers.append(self._helpers.submit(take_jobs_as_helper, member))
-            take_jobs(self._members[0])
+            for member in self._members[1 : len(pieces)]:  # no more threads than pieces
+                helpers.append(self._helpers.submit(take_pieces_as_helper, member))
+            take_pieces(self._members[0])
             for helper in helpers:
                 helper.result()  # raises the helper's error, if it had one
         except BaseException:
@@ -171,22 +171,22 @@ class Team:
                 self._meter.seconds[phase] += seconds / self.size
             member.seconds.clear()
 
-    def map(self, function: Callable[[int], Result], jobs: Sequence[int]) -> list[Result]:
-        """Return `[function(job) for job in jobs]`, computed on the team's threads."""
+    def map(self, function: Callable[[int], Result], pieces: Sequence[int]) -> list[Result]:
+        """Return `[function(piece) for piece in pieces]`, computed on the team's threads."""
         results = {}
 
-        def work(_member: Member, job: int) -> None:
-            results[job] = function(job)
+        def work(_member: Member, piece: int) -> None:
+            results[piece] = function(piece)
 
-        self.run(work, jobs)
-        return [results[job] for job in jobs]
+        self.run(work, pieces)
+        return [results[piece] for piece in pieces]
 
     def run_and_commit(
-        self, work: Callable[[Member, Job, Scratch], None], commit: Callable[[Scratch], None], jobs: Sequence[Job]
+        self, work: Callable[[Member, Piece, Scratch], None], commit: Callable[[Scratch], None], pieces: Sequence[Piece]
     ) -> None:
-        """Call `work(member, job, parcel)` for every job, and then `commit(parcel)` in the order of the jobs.
+        """Call `work(member, piece, parcel)` for every piece, and then `commit(parcel)` in the order of the pieces.
 
-        Jobs run side by side, but commits run one at a time. Parcels are used again by later jobs and later calls, so
+        Pieces run side by side, but commits run one at a time. Parcels are used again by later pieces and calls, so
         `commit` must leave its parcel as `work` expects to find it.
         """
         # After an error, parcels may hold sums that no commit has cleared. So they are taken from the team here, and
@@ -199,34 +199,34 @@ class Team:
             parcel = ring.take(number)
             if parcel is None:
                 return
-            work(member, jobs[number], parcel)
+            work(member, pieces[number], parcel)
             ring.hand_in(number)
             member.lap("kernels")
 
-        self.run(fill_and_hand_in, range(len(jobs)), abandon=ring.abandon)
+        self.run(fill_and_hand_in, range(len(pieces)), abandon=ring.abandon)
         self._clean_parcels = parcels
 
 
 class _ParcelRing:
-    """Lends parcels to numbered jobs, and commits them in the order of those numbers.
+    """Lends parcels to numbered pieces, and commits them in the order of those numbers.
 
-    With n parcels, job j uses parcel j % n, so it cannot begin before job j − n has been committed.
+    With n parcels, piece j uses parcel j % n, so it cannot begin before piece j − n has been committed.
 
     No thread waits for its turn to commit. One that finishes early only marks its parcel as filled, and goes on to
-    another job. The thread that finishes the oldest open job commits that parcel and all filled ones that follow it.
+    another piece. The thread that ends the oldest open piece commits that parcel and all filled ones that follow it.
     With four parcels, for example:
 
-        job      0          1          2        3       4       5        6
+        piece    0          1          2        3       4       5        6
         state    committed  committed  running  filled  filled  running  waits for parcel 2
 
-    Here the thread of job 2 will commit jobs 2, 3 and 4. Only one job is the oldest, so commits never overlap.
+    Here the thread of piece 2 will commit pieces 2, 3 and 4. Only one piece is the oldest, so commits never overlap.
     """
 
     def __init__(self, parcels: list[Scratch], commit: Callable[[Scratch], None]) -> None:
         self._parcels = parcels
         self._commit = commit
         self._changed = threading.Condition()  # it guards the three values below
-        self._committed = 0  # the count of committed jobs, and so the number of the oldest open one
+        self._committed = 0  # the count of committed pieces, and so the number of the oldest open one
         self._filled: set[int] = set()
         self._abandoned = False
 
@@ -234,7 +234,7 @@ class _ParcelRing:
         return self._parcels[number % len(self._parcels)]
 
     def take(self, number: int) -> Scratch | None:
-        """Wait until a job's parcel is free, and return it. Return None if the work has been abandoned."""
+        """Wait until a piece's parcel is free, and return it. Return None if the work has been abandoned."""
         with self._changed:
             while number >= self._committed + len(self._parcels) and not self._abandoned:
                 self._changed.wait()
@@ -243,7 +243,7 @@ class _ParcelRing:
         return self._parcel_of(number)
 
     def hand_in(self, number: int) -> None:
-        """Mark a job's parcel as filled. If its turn has come, commit it and the filled ones that follow it."""
+        """Mark a piece's parcel as filled. If its turn has come, commit it and the filled ones that follow it."""
         with self._changed:
             self._filled.add(number)
             is_due = number == self._committed
@@ -256,7 +256,7 @@ class _ParcelRing:
                 self._changed.notify_all()
 
     def abandon(self) -> None:
-        """Wake every job that waits for a parcel, because the commit that would free it may never come."""
+        """Wake every piece that waits for a parcel, because the commit that would free it may never come."""
         with self._changed:
             self._abandoned = True
             self._changed.notify_all()

@@ -14,18 +14,18 @@ def test_parcels_are_committed_in_order_whatever_the_timing():
     team, committed = Team(4, Meter()), []
     delays = np.random.default_rng(0).exponential(0.002, 100)
 
-    def work(_, job, parcel):
+    def work(_, piece, parcel):
         parcel("label", 1)
-        parcel.array("label")[0] = job
-        time.sleep(delays[job])
+        parcel.array("label")[0] = piece
+        time.sleep(delays[piece])
 
     team.run_and_commit(work, lambda parcel: committed.append(parcel.array("label")[0]), range(100))
     assert committed == list(range(100))
 
 
-def test_a_failing_job_does_not_leave_threads_waiting():
+def test_a_failing_piece_does_not_leave_threads_waiting():
     with pytest.raises(ZeroDivisionError):
-        Team(3, Meter()).run_and_commit(lambda _, job, __: 1 / job, lambda _: None, range(50))
+        Team(3, Meter()).run_and_commit(lambda _, piece, __: 1 / piece, lambda _: None, range(50))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
@@ -39,10 +39,10 @@ def test_runs_cover_the_rows_once(threads, rows):
 def test_what_a_failed_pass_left_in_its_parcels_is_never_committed(failing):
     team, committed = Team(2, Meter()), []
 
-    def work(_, job, parcel):
+    def work(_, piece, parcel):
         parcel("sum", 1)
         parcel.array("sum")[0] += 1
-        if job == "fail":
+        if piece == "fail":
             raise KeyboardInterrupt
 
     def commit(parcel):

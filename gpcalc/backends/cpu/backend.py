@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from gpcalc.backends.base import PairKernels, Search, Step, TileConvolution, TileOperation
+from gpcalc.backends.base import Action, PairKernels, Search, TileConvolution, TileOperation
 from gpcalc.backends.cpu.attention import CpuAttention
 from gpcalc.backends.cpu.convolution import CpuConvolution
 from gpcalc.backends.cpu.geometry import CpuGeometry
@@ -40,8 +40,8 @@ class CpuBackend:
     ) -> TileConvolution:
         return CpuConvolution(spec, radial, limits, to_features)
 
-    def sweep_atoms(self, graph: Graph, steps: Sequence[Step]) -> None:
-        sweep_atoms(graph, steps)
+    def sweep_atoms(self, graph: Graph, actions: Sequence[Action]) -> None:
+        sweep_atoms(graph, actions)
 
     def attention(self, graph: Graph, inputs: AttentionInputs) -> FusedAttention:
         return CpuAttention(graph, inputs)

@@ -1,4 +1,4 @@
-"""The convolution on the CPU. A tile's wide messages go from the cache to the next step, and are never stored."""
+"""The convolution on the CPU. A tile's wide messages go from the cache to the next action, and are never stored."""
 
 import weakref
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gpcalc.backends.base import Senders, Step, Sweep
+from gpcalc.backends.base import Action, Senders, Sweep
 from gpcalc.backends.cpu.private_sums import SenderSums, sum_to_senders
-from gpcalc.backends.cpu.sweeps import GRAIN, launch_step, run_tiles
+from gpcalc.backends.cpu.sweeps import GRAIN, launch_action, run_tiles
 from gpcalc.backends.radial_tables import RadialTables
 from gpcalc.graph.graph import Graph
 from gpcalc.kernels.cpu.compiler import load_kernel, vector_lanes
@@ -76,15 +76,15 @@ class CpuConvolution:
         }
 
     def forward(
-        self, graph: Graph, senders: Senders, vectors: Tensor, messages: TileBuffer, later_steps: Sequence[Step]
+        self, graph: Graph, senders: Senders, vectors: Tensor, messages: TileBuffer, later_actions: Sequence[Action]
     ) -> Sweep:
         team = graph.workspace.team
         kernel = self._kernels_for(graph).forward
         kernel = kernel.bind(messages=messages, **self._edge_arrays(kernel, graph, senders, vectors))
-        steps = [launch_step("kernels", kernel), *later_steps]
+        actions = [launch_action("kernels", kernel), *later_actions]
 
         def work(member: Member, run: range) -> None:
-            run_tiles(member, run, _TILE, steps)
+            run_tiles(member, run, _TILE, actions)
 
         def sweep(receivers: range) -> None:
             if receivers:
@@ -97,7 +97,7 @@ class CpuConvolution:
         graph: Graph,
         senders: Senders,
         vectors: Tensor,
-        earlier_steps: Sequence[Step],
+        earlier_actions: Sequence[Action],
         grad_messages: TileBuffer,
         grad_vectors: Tensor,
         grad_features: Tensor | None,
@@ -109,7 +109,7 @@ class CpuConvolution:
 
         def work(member: Member, run: range, sums: SenderSums | None = None) -> None:
             complete = kernel if sums is None else kernel.bind(grad_features=sums.array, sum_rows=sums.rows)
-            run_tiles(member, run, _TILE, [*earlier_steps, launch_step("kernels", complete)])
+            run_tiles(member, run, _TILE, [*earlier_actions, launch_action("kernels", complete)])
 
         def sweep(receivers: range) -> None:
             if not receivers:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.backends.base import AtomArrays, Rows, Step, TileOperation
-from gpcalc.backends.cpu.sweeps import launch_step
+from gpcalc.backends.base import Action, AtomArrays, Rows, TileOperation
+from gpcalc.backends.cpu.sweeps import launch_action
 from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.kernels.cpu.compiler import load_kernel, vector_lanes
 from gpcalc.kernels.cpu.contraction import generate_contraction, generate_contraction_reverse, pack_coefficients
@@ -46,16 +46,16 @@ class CpuLinear:
         self._reverse = linear_kernel(spec.transposed, transposes, dtype, add_to_gradient, slots=slots)
         self._by_element = slots is not None
 
-    def _step(self, kernel: Kernel, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
+    def _action(self, kernel: Kernel, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
         if self._by_element:
-            return launch_step("dense", kernel.bind(inputs=inputs, outputs=outputs, numbers=atoms.graph.numbers))
-        return launch_step("dense", kernel.bind(inputs=inputs, outputs=outputs))
+            return launch_action("dense", kernel.bind(inputs=inputs, outputs=outputs, numbers=atoms.graph.numbers))
+        return launch_action("dense", kernel.bind(inputs=inputs, outputs=outputs))
 
-    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
-        return self._step(self._forward, atoms, inputs, outputs)
+    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
+        return self._action(self._forward, atoms, inputs, outputs)
 
-    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Step:
-        return self._step(self._reverse, atoms, grad_outputs, grad_inputs)
+    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
+        return self._action(self._reverse, atoms, grad_outputs, grad_inputs)
 
 
 class _KernelPair:
@@ -67,12 +67,12 @@ class _KernelPair:
         self._forward = forward
         self._reverse = reverse
 
-    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
-        return launch_step("dense", self._forward.bind(inputs=inputs, outputs=outputs))
+    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
+        return launch_action("dense", self._forward.bind(inputs=inputs, outputs=outputs))
 
-    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Step:
+    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
         kernel = self._reverse.bind(inputs=inputs, grad_outputs=grad_outputs, grad_inputs=grad_inputs)
-        return launch_step("dense", kernel)
+        return launch_action("dense", kernel)
 
 
 def _gate(gate: Gate, dtype: str) -> TileOperation:
@@ -113,14 +113,14 @@ class _CpuContraction:
                 self._addresses[number] = packed.ctypes.data
                 self._coefficients[number] = packed
 
-    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
+    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
         self._meet(atoms.graph.composition)
         kernel = self._forward.bind(
             numbers=atoms.graph.numbers, inputs=inputs, multipliers=atoms.multipliers, outputs=outputs
         )
-        return launch_step("kernels", kernel)
+        return launch_action("kernels", kernel)
 
-    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Step:
+    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
         self._meet(atoms.graph.composition)
         kernel = self._reverse.bind(
             numbers=atoms.graph.numbers,
@@ -130,7 +130,7 @@ class _CpuContraction:
             grad_inputs=grad_inputs,
             grad_multipliers=atoms.grad_multipliers,
         )
-        return launch_step("kernels", kernel)
+        return launch_action("kernels", kernel)
 
 
 # By the exact class of an operation, since a subclass may compute something else. Each takes it and the dtype.

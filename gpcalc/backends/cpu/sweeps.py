@@ -1,7 +1,7 @@
-"""Running steps on tiles, with the threads of a team.
+"""Running actions on tiles, with the threads of a team.
 
 A thread takes a *run* of consecutive atoms, and works through it tile by tile. Tile buffers lie in the thread's own
-scratch memory, and a tile is small enough for them to stay in its cache from one step to the next.
+scratch memory, and a tile is small enough for them to stay in its cache from one action to the next.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpcalc.backends.base import Rows, Step
+from gpcalc.backends.base import Action, Rows
 from gpcalc.graph.graph import Graph
 from gpcalc.kernels.cpu.launch import Kernel
 from gpcalc.kernels.cpu.linear import MOST_ROWS
@@ -36,25 +36,25 @@ class CpuTile(NamedTuple):
         return torch.from_numpy(memory.view(rows.dtype).reshape(rows.shape_for(self.size)))
 
 
-def launch_step(phase: str, kernel: Kernel) -> Step:
-    """The step that launches a kernel whose arrays are all bound."""
-    return Step(phase, lambda tile: kernel(tile.first, tile.size, tile.scratch))
+def launch_action(phase: str, kernel: Kernel) -> Action:
+    """The action that launches a kernel whose arrays are all bound."""
+    return Action(phase, lambda tile: kernel(tile.first, tile.size, tile.scratch))
 
 
-def run_tiles(member: Member, run: range, tile_size: int, steps: Sequence[Step]) -> None:
-    """On one thread: all the steps on the run's first tile, then on its second, and so on."""
+def run_tiles(member: Member, run: range, tile_size: int, actions: Sequence[Action]) -> None:
+    """On one thread: all the actions on the run's first tile, then on its second, and so on."""
     for first in run[::tile_size]:
         tile = CpuTile(first, min(tile_size, run.stop - first), member.scratch)
-        for step in steps:
-            step.run(tile)
-            member.lap(step.phase)
+        for action in actions:
+            action.run(tile)
+            member.lap(action.phase)
 
 
-def sweep_atoms(graph: Graph, steps: Sequence[Step]) -> None:
-    """Run steps on all owned atoms. No atom reads another's rows, so a run need not be longer than a tile."""
+def sweep_atoms(graph: Graph, actions: Sequence[Action]) -> None:
+    """Run actions on all owned atoms. No atom reads another's rows, so a run need not be longer than a tile."""
     team = graph.workspace.team
 
     def work(member: Member, run: range) -> None:
-        run_tiles(member, run, MOST_ROWS, steps)
+        run_tiles(member, run, MOST_ROWS, actions)
 
     team.run(work, team.split(range(graph.owned), grain=4 * GRAIN, longest=MOST_ROWS))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.backends.base import Senders, Step, Sweep
+from gpcalc.backends.base import Action, Senders, Sweep
 from gpcalc.backends.gpu.selfcheck import checked, sample
 from gpcalc.backends.gpu.sweeps import GpuTile, run_tiles
 from gpcalc.backends.radial_tables import RadialTables
@@ -186,21 +186,21 @@ class GpuConvolution:
         return [messages, grad_vectors, grad_features]
 
     def forward(
-        self, graph: Graph, senders: Senders, vectors: Tensor, messages: TileBuffer, later_steps: Sequence[Step]
+        self, graph: Graph, senders: Senders, vectors: Tensor, messages: TileBuffer, later_actions: Sequence[Action]
     ) -> Sweep:
         everyone = _Receivers(graph.edge_starts, graph.host_starts, graph.numbers, senders, vectors)
 
         def run(tile: GpuTile) -> None:
             self._form(graph.composition).forward(everyone.part(tile.atoms), tile.of(messages))
 
-        return partial(run_tiles, graph, [Step("kernels", run), *later_steps])
+        return partial(run_tiles, graph, [Action("kernels", run), *later_actions])
 
     def reverse(
         self,
         graph: Graph,
         senders: Senders,
         vectors: Tensor,
-        earlier_steps: Sequence[Step],
+        earlier_actions: Sequence[Action],
         grad_messages: TileBuffer,
         grad_vectors: Tensor,
         grad_features: Tensor | None,
@@ -211,4 +211,4 @@ class GpuConvolution:
             form = self._form(graph.composition)
             form.reverse(everyone.part(tile.atoms), tile.of(grad_messages), grad_vectors, grad_features)
 
-        return partial(run_tiles, graph, [*earlier_steps, Step("kernels", run)])
+        return partial(run_tiles, graph, [*earlier_actions, Action("kernels", run)])

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gpcalc.backends.base import AtomArrays, Rows, Step, Tile, TileOperation
+from gpcalc.backends.base import Action, AtomArrays, Rows, Tile, TileOperation
 from gpcalc.backends.gpu.selfcheck import checked, sample
 from gpcalc.kernels.gpu.compiler import Generator, load_kernel
 from gpcalc.kernels.gpu.contraction import generate_contraction, generate_contraction_reverse
@@ -75,11 +75,11 @@ class GpuLinear:
         self._forward = _Matrices(linear.spec, matrices, bias, slots, accumulate=add_to_outputs)
         self._reverse = _Matrices(linear.spec.transposed, transposes, None, slots, accumulate=add_to_gradient)
 
-    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
-        return Step("dense", partial(self._forward.run, atoms, inputs, outputs))
+    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
+        return Action("dense", partial(self._forward.run, atoms, inputs, outputs))
 
-    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Step:
-        return Step("dense", partial(self._reverse.run, atoms, grad_outputs, grad_inputs))
+    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
+        return Action("dense", partial(self._reverse.run, atoms, grad_outputs, grad_inputs))
 
 
 class _Polynomial(Protocol):
@@ -151,7 +151,7 @@ class _GpuContraction:
         polynomial.forward(inputs, numbers, outputs)
         return [outputs, polynomial.reverse(inputs, numbers, sample(like, *outputs.shape, seed=1))]
 
-    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Step:
+    def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
         polynomial = self._polynomial()
 
         def run(tile: Tile) -> None:
@@ -159,9 +159,9 @@ class _GpuContraction:
             multiplied = tile.of(inputs) * tile.of(atoms.multipliers)[:, None]
             polynomial.forward(multiplied, tile.of(atoms.graph.numbers), tile.of(outputs))
 
-        return Step("kernels", run)
+        return Action("kernels", run)
 
-    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Step:
+    def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
         polynomial = self._polynomial()
 
         def run(tile: Tile) -> None:
@@ -173,7 +173,7 @@ class _GpuContraction:
             tile.of(atoms.grad_multipliers).add_((grad_multiplied * rows).sum(dim=1))
             torch.mul(grad_multiplied, multipliers, out=tile.of(grad_inputs))
 
-        return Step("kernels", run)
+        return Action("kernels", run)
 
 
 # By the exact class of an operation, since a subclass may compute something else. Each takes it and the dtype.

@@ -1,11 +1,11 @@
-"""Running steps on tiles on a GPU. Tiles are large, and serve only to bound the memory."""
+"""Running actions on tiles on a GPU. Tiles are large, and serve only to bound the memory."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gpcalc.backends.base import Rows, Step
+from gpcalc.backends.base import Action, Rows
 from gpcalc.graph.graph import Graph
 from gpcalc.kernels.signature import TileBuffer
 from gpcalc.nn.recompute import tiles
@@ -30,14 +30,14 @@ class GpuTile:
         return self._buffers[rows]
 
 
-def run_tiles(graph: Graph, steps: Sequence[Step], atoms: range) -> None:
-    """Queue all the steps for the first tile of `atoms`, then for the second, and so on."""
+def run_tiles(graph: Graph, actions: Sequence[Action], atoms: range) -> None:
+    """Queue all the actions for the first tile of `atoms`, then for the second, and so on."""
     for part in tiles(atoms, TILE):
         tile = GpuTile(part, graph.workspace.device)
-        for step in steps:
-            step.run(tile)
+        for action in actions:
+            action.run(tile)
 
 
-def sweep_atoms(graph: Graph, steps: Sequence[Step]) -> None:
-    """Run steps on all owned atoms."""
-    run_tiles(graph, steps, range(graph.owned))
+def sweep_atoms(graph: Graph, actions: Sequence[Action]) -> None:
+    """Run actions on all owned atoms."""
+    run_tiles(graph, actions, range(graph.owned))

@@ -47,7 +47,7 @@ class _Attention:
 
         widest = power_of_two(max(spec.key_width, spec.value_width))
         self._heads = min(power_of_two(spec.heads), max(_VALUES_PER_LANE * WARP // widest, 1))  # in one program
-        code.jobs = math.ceil(spec.heads / self._heads)
+        code.programs_per_row = math.ceil(spec.heads / self._heads)
         code.line("receiver = tl.program_id(0).to(tl.int64)")
         code.line(f"head = tl.program_id(1) * {self._heads} + tl.arange(0, {self._heads})[:, None]")
         code.line(f"is_head = head < {spec.heads}")

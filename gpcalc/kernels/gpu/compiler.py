@@ -60,7 +60,7 @@ class Kernel:
     def launch(self, count: int, values: list[Any]) -> None:
         """Queue every piece, with arguments that have been checked."""
         for code, function in self.pieces:
-            grid = math.ceil(count / code.rows), code.jobs
+            grid = math.ceil(count / code.rows), code.programs_per_row
             function[grid](count, *values, **OPTIONS)
 
 

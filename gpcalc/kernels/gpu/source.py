@@ -72,7 +72,7 @@ class Value:
 class Source:
     """One function, `kernel`, whose first argument is `count`, the number of rows.
 
-    A program takes `rows` rows, and `jobs` programs share those, each with other channels.
+    A program takes `rows` rows, and `programs_per_row` programs share those, each with other channels.
     """
 
     def __init__(self, name: str, dtype: str, for_interpreter: bool) -> None:
@@ -81,7 +81,7 @@ class Source:
         self._for_interpreter = for_interpreter
         self.rows = 1
         self.lanes = 1
-        self.jobs = 1
+        self.programs_per_row = 1
         self.signature = Signature(name)
         self._lines: list[str] = []
         self._depth = 1  # of the indentation
@@ -117,11 +117,11 @@ class Source:
         self.line(f"lane = tl.arange(0, {self.lanes})[None, :]")
 
     def channels(self, count: int) -> None:
-        """After `tile`: share `count` channels among as many jobs as they need.
+        """After `tile`: share `count` channels among as many programs as they need.
 
         In the source it defines `channel`. Channels past the last do not `exist`, and repeat the last.
         """
-        self.jobs = math.ceil(count / self.lanes)
+        self.programs_per_row = math.ceil(count / self.lanes)
         self.line(f"exist = tl.program_id(1) * {self.lanes} + lane < {count}")
         self.line(f"channel = tl.minimum(tl.program_id(1) * {self.lanes} + lane, {count - 1})")
 

@@ -55,7 +55,7 @@ def test_a_kernel_checks_its_arguments():
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("channels", [5, 33])
 def test_in_the_shapes_that_a_gpu_gets(monkeypatch, channels):
-    """A warp takes four receivers with few channels, and with many there is more than one job. Tiles are tiny."""
+    """A warp takes four receivers with few channels, and with many a row has several programs. Tiles are tiny."""
     monkeypatch.setattr(compiler, "interpreting", lambda: False)
     monkeypatch.setattr("gpcalc.backends.gpu.sweeps.TILE", 3)
     assert_block_matches(lambda: product_block(channels), degrees=[1, 0, 2, 0, 1])
