@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 from benchmarks.hosts import why_no_namespaces
 from gpcalc import GPCalculator
 from gpcalc.pool.gpus import visible_gpus
+from tests.forked_ranks import ForkServer
+from tests.helpers import CHECKOUT
 from tests.oracles import unpack
 
 settings.register_profile(
@@ -18,6 +20,20 @@ settings.load_profile("seeded")
 _MOST_SHARED_RANKS = 24  # each holds about 200 MB of its own
 # A test that names one of these values gets the same pool as a test that leaves it out.
 _USUAL_ARGUMENTS = {"threads": 1, "dtype": "float32", "kernels": "fused", "partition": "spatial"}
+# These tests are about what ranks compute, so theirs are forked. All others start fresh interpreters, as users do.
+_WITH_FORKED_RANKS = ("backends", "calculator", "models", "released", "test_plot.py", "test_testing.py")
+
+
+@pytest.fixture(scope="session")
+def fork_server(request):
+    marks = [mark for item in request.session.items for mark in item.iter_markers("preload")]
+    return ForkServer(sorted({mark.args[0] for mark in marks}))
+
+
+@pytest.fixture(autouse=True)
+def forked_ranks(request, monkeypatch, fork_server):
+    if request.path.relative_to(CHECKOUT / "tests").parts[0] in _WITH_FORKED_RANKS:
+        monkeypatch.setattr("gpcalc.pool.launchers.process.subprocess", fork_server)
 
 
 @pytest.fixture(scope="session")

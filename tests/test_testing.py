@@ -45,7 +45,6 @@ def test_the_transformer_passes():
     assert check_model(Transformer(elements=(1, 8, 29), width=15, heads=3)) is None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaws", "failed"),
     [

@@ -28,7 +28,7 @@ from benchmarks.structures import heat
 from gpcalc import GPCalculator
 from gpcalc.catalogue.entries import find_entry
 from gpcalc.catalogue.source import resolve_model
-from tests.helpers import copper, pids, running, sheared, slow
+from tests.helpers import copper, pids, running, sheared
 from tests.toy_models import Toy
 
 FS = units.fs
@@ -111,7 +111,7 @@ def test_only_declared_info_matters(pooled):
     assert atoms.get_potential_energy() == pytest.approx(neutral)
 
 
-@pytest.mark.parametrize("kind", ["name", "module", slow("path")])
+@pytest.mark.parametrize("kind", ["name", "module", "path"])
 def test_files_hold_the_results_and_name_the_model(tmp_path, pooled, kind):
     path = tmp_path / "tuned.pth"
     path.write_bytes(resolve_model("sevennet-0").content)
@@ -156,7 +156,7 @@ def test_set_changes_one_calculator_and_not_its_siblings(pooled):
     assert len(pids(calc)) == 1 and all(map(running, pids(sibling)))
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, slow(lambda atoms: pickle.loads(pickle.dumps(atoms)))])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda atoms: pickle.loads(pickle.dumps(atoms))])
 def test_copies_have_their_own_lazy_pool(pooled, duplicate):
     atoms = copper(1)
     atoms.calc, atoms.info["charge"] = pooled(Toy, workers=1, dtype="float64"), 1

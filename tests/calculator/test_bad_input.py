@@ -87,7 +87,6 @@ def test_stress_without_a_cell(pooled):
     assert "forces" in calc.results
 
 
-@pytest.mark.slow
 def test_a_system_that_cannot_fit(pooled, monkeypatch):
     calc = pooled(workers=2, dtype="float64", kernels="plain").start()
     for module in (budget, process):

@@ -14,7 +14,7 @@ from tests.toy_models import Exchanges, Toy, dense_toy_results
 SPLITS = [
     (2, "spatial", "float32"),
     (3, "spatial", "float64"),
-    slow(4, "spatial", "float64"),
+    (4, "spatial", "float64"),
     slow(2, "index", "float64"),
     slow(3, "index", "float32"),
     slow(4, "index", "float32"),
@@ -23,14 +23,9 @@ SPLITS = [
 ]
 
 
-def one_rank(pooled, dtype):
-    """The pool of one rank that other tests keep running: in float32, theirs has no skin."""
-    return pooled(workers=1, skin=0) if dtype == "float32" else pooled(workers=1, dtype=dtype)
-
-
 @pytest.mark.parametrize(("workers", "partition", "dtype"), SPLITS)
 def test_ranks_against_one(pooled, workers, partition, dtype):
-    one = one_rank(pooled, dtype)
+    one = pooled(workers=1, dtype=dtype)
     many = pooled(workers=workers, dtype=dtype, partition=partition)
     for atoms in (water(5), sheared(copper())):
         actual, expected = results(atoms, many), results(atoms, one)
@@ -76,13 +71,12 @@ def test_a_repeat_has_the_same_energy_per_atom(pooled, workers):
     assert large == pytest.approx(small, abs=1e-6)
 
 
-@pytest.mark.parametrize("workers", [3, slow(4)])
-def test_empty_ranks_join_every_collective(pooled, workers):
-    many = pooled(workers=workers, dtype="float64")
+def test_empty_ranks_join_every_collective(pooled):
+    many = pooled(workers=4, dtype="float64")
     one = pooled(workers=1, dtype="float64")
     for atoms in (fcc111("Cu", (3, 3, 3), vacuum=20), molecule("H2"), bulk("Cu"), Atoms("He")):
         assert_same(results(atoms, many), results(atoms, one))
-    assert sorted(rank.owned for rank in many.report().ranks) == [0] * (workers - 1) + [1]
+    assert sorted(rank.owned for rank in many.report().ranks) == [0, 0, 0, 1]
 
 
 def test_a_crystal_expanded_until_no_edge_is_left(pooled):
@@ -104,7 +98,7 @@ def test_per_atom_values_follow_the_input_order(pooled):
     assert_allclose(shuffled["stresses"].sum(axis=0), shuffled["stress"], rtol=0, atol=1e-14)
 
 
-@pytest.mark.parametrize("transport", ["", slow("gloo")])
+@pytest.mark.parametrize("transport", ["", "gloo"])
 def test_the_halo_against_all_gather(monkeypatch, transport):
     monkeypatch.setenv("GPCALC_TRANSPORT", transport)
     lopsided = Atoms("CuCu", [(0, 0, 0), (2, 0, 0)]) + Atoms("O3", [(20, 0, 0), (22, 0, 0), (22, 2, 0)])

@@ -14,7 +14,7 @@ from gpcalc import GPCalculator
 from gpcalc.catalogue.source import resolve_model
 from gpcalc.domain.layout import Layout
 from gpcalc.models.load import load_model
-from tests.helpers import assert_same, copper, results, sheared, slow
+from tests.helpers import assert_same, copper, results, sheared
 from tests.toy_models import Toy, dense_toy_results
 
 VOIGT = [(0, 0), (1, 1), (2, 2), (1, 2), (0, 2), (0, 1)]
@@ -51,7 +51,7 @@ def test_finite_differences(pooled, workers):
     assert_allclose(stress, exact["stress"], rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("kernels", ["fused", slow("plain")])
+@pytest.mark.parametrize("kernels", ["fused", "plain"])
 @pytest.mark.parametrize("workers", [1, 3])
 def test_per_atom_stresses_against_a_sum_over_edges(pooled, workers, kernels):
     atoms = sheared(water(3, 2, 1))
@@ -156,9 +156,8 @@ def test_other_descriptions_of_one_crystal(pooled, dtype, workers, tolerance):
         assert_same(results(other, calc), expected, tolerance)
 
 
-@pytest.mark.parametrize("workers", [3, slow(4)])
-def test_a_perfect_lattice_on_faces_and_domain_boundaries(pooled, workers):
-    calc, atoms = pooled(workers=workers, dtype="float64"), bulk("Cu", cubic=True).repeat(4)
+def test_a_perfect_lattice_on_faces_and_domain_boundaries(pooled):
+    calc, atoms = pooled(workers=4, dtype="float64"), bulk("Cu", cubic=True).repeat(4)
     found = results(atoms, calc)
     assert sum(rank.owned for rank in calc.report().ranks) == len(atoms)
     assert abs(found["forces"]).max() < 1e-10

@@ -53,7 +53,6 @@ def test_a_file_that_is_no_model_is_refused_when_the_calculator_is_made(tmp_path
             GPCalculator(tmp_path / name)
 
 
-@pytest.mark.slow
 def test_a_lookalike_is_refused_by_a_real_pool(tmp_path):
     torch.save({"run": {"config": {}, "model_state_dict": {}}}, tmp_path / "foreign.pt")
     with pytest.raises(ModelError, match=r"foreign\.pt: it is not a checkpoint of a known family"):

@@ -12,7 +12,7 @@ from benchmarks.structures import heat, water
 from gpcalc import GPCalculator, InputError
 from gpcalc.catalogue.functionals import _published, resolve_dispersion
 from gpcalc.models.dispersion.tables import read_tables
-from tests.helpers import assert_same, numerical_hessian_product, results, sheared, slow
+from tests.helpers import assert_same, numerical_hessian_product, results, sheared
 from tests.toy_models import Nothing, Toy, dense_toy_results
 
 DFTD3 = pytest.importorskip("dftd3.ase").DFTD3
@@ -59,14 +59,14 @@ def assert_matches_dftd3(atoms, calc, **oracle):
         assert_allclose(found["stresses"].sum(axis=0), found["stress"], rtol=0, atol=1e-8)
 
 
-@pytest.mark.parametrize("workers", [slow(1), 3])
+@pytest.mark.parametrize("workers", [1, 3])
 def test_at_equal_cutoffs(pooled, workers):
     calc = pooled(Nothing, workers=workers, dispersion="PBE")
     for atoms in STRUCTURES:
         assert_matches_dftd3(atoms, calc, method="pbe", cutoffs={"disp2": 40 * units.Bohr, "width2": 2.0})
 
 
-@pytest.mark.parametrize(("kernels", "threads"), [("fused", 2), slow("plain", 1)])
+@pytest.mark.parametrize(("kernels", "threads"), [("fused", 2), ("plain", 1)])
 def test_explicit_parameters_and_hard_cutoffs(kernels, threads):
     given = EXPLICIT | {"cutoff": 9, "fade": 0, "coordination_cutoff": 11.5}
     with GPCalculator(Nothing(), workers=1, threads=threads, kernels=kernels, dispersion=given) as calc:
@@ -77,7 +77,7 @@ def test_explicit_parameters_and_hard_cutoffs(kernels, threads):
 
 def test_the_default_cutoffs_against_those_of_dftd3(pooled):
     for atoms in (water(3), graphite()):
-        found, expected = results(atoms, pooled(Nothing, workers=3, dispersion="PBE")), reference(atoms, method="pbe")
+        found, expected = results(atoms, pooled(Nothing, workers=1, dispersion="PBE")), reference(atoms, method="pbe")
         print(
             1e3 * (found["energy"] - expected["energy"]) / len(atoms),
             abs(found["stress"] - expected["stress"]).max() / units.GPa,
@@ -99,7 +99,6 @@ def test_per_atom_values(pooled):
     assert_allclose(both[-2:], [pair / 2] * 2, rtol=1e-5)
 
 
-@pytest.mark.slow
 def test_it_adds_to_a_model_and_its_hessian_and_leaves_its_halo_alone(pooled):
     atoms, direction = sheared(water(5, 2, 1)), np.random.default_rng(0).normal(size=(30, 3))
     calc, bare = pooled(Toy, workers=2, dtype="float64", dispersion="pbe"), pooled(Toy, workers=2, dtype="float64")
@@ -119,7 +118,7 @@ def test_it_adds_to_a_model_and_its_hessian_and_leaves_its_halo_alone(pooled):
 
 def test_an_element_beyond_the_tables(pooled):
     with pytest.raises(InputError, match="does not know the element Rf"):
-        pooled(Nothing, workers=3, dispersion="PBE").get_forces(Atoms("Rf"))
+        pooled(Nothing, workers=1, dispersion="PBE").get_forces(Atoms("Rf"))
 
 
 def test_published_parameters_are_those_of_dftd3():

@@ -31,7 +31,7 @@ def old(tmp_path_factory):
     return unpack("old-mace", tmp_path_factory.mktemp("old-mace"))
 
 
-@pytest.mark.parametrize("workers", [1, slow(3)])
+@pytest.mark.parametrize("workers", [slow(1), 3])
 def test_the_layout_of_mpa_0(current, workers):
     assert_every_head_matches(current / "mpa-0.model", current, "mpa-0", workers=workers)
 

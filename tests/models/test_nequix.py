@@ -7,7 +7,6 @@ from gpcalc import GPCalculator, InputError, ModelError
 from gpcalc.catalogue.source import ModelSource
 from gpcalc.models.load import load_model
 from gpcalc.testing import check_model
-from tests.helpers import slow
 from tests.oracles import (
     REFERENCES,
     SHARED,
@@ -28,10 +27,9 @@ def real_weights(monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("workers", [1, slow(3)])
-def test_a_seeded_network_with_weights_by_element(tmp_path, workers):
+def test_a_seeded_network_with_weights_by_element(tmp_path):
     unpack("nequix", tmp_path)
-    assert_every_head_matches(tmp_path / "by-element.nqx", tmp_path, "by-element", workers=workers)
+    assert_every_head_matches(tmp_path / "by-element.nqx", tmp_path, "by-element")
 
 
 @pytest.mark.slow

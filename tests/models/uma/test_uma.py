@@ -88,6 +88,7 @@ class AllCases(torch.nn.Module):
 
 
 @pytest.mark.slow
+@pytest.mark.preload("fairchem.core")
 @pytest.mark.parametrize("workers", [1, 2, 4, 8])
 def test_every_case_on_any_ranks(folder, workers):
     """On many ranks, each case runs in one dtype: the other one on 8 ranks than on 4."""
