@@ -27,12 +27,15 @@ _WITH_FORKED_RANKS = ("backends", "calculator", "models", "released", "test_plot
 @pytest.fixture(scope="session")
 def fork_server(request):
     marks = [mark for item in request.session.items for mark in item.iter_markers("preload")]
-    return ForkServer(sorted({mark.args[0] for mark in marks}))
+    server = ForkServer(sorted({mark.args[0] for mark in marks}))
+    yield server
+    server.kill_ranks()
 
 
 @pytest.fixture(autouse=True)
 def forked_ranks(request, monkeypatch, fork_server):
-    if request.path.relative_to(CHECKOUT / "tests").parts[0] in _WITH_FORKED_RANKS:
+    folder = request.path.relative_to(CHECKOUT / "tests").parts[0]
+    if folder in _WITH_FORKED_RANKS and not request.node.get_closest_marker("gpu"):  # CUDA does not survive a fork
         monkeypatch.setattr("gpcalc.pool.launchers.process.subprocess", fork_server)
 
 

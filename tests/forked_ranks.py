@@ -45,6 +45,11 @@ class ForkServer:
             multiprocessing.forkserver.ensure_running()
         return _ForkedRank(command, options)
 
+    def kill_ranks(self):
+        """A failed test's traceback can keep a pool alive, and at exit multiprocessing would wait for it for ever."""
+        for process in _CONTEXT.active_children():
+            process.kill()
+
 
 class _Descriptor:
     """A file descriptor that reaches the forked process under some number, which unpickling gives."""
