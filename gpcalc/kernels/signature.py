@@ -15,7 +15,7 @@ each dimension is one of these:
 import json
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -68,6 +68,11 @@ class TileBuffer(NamedTuple):
         return math.prod(self.shape_for(count)) * np.dtype(self.dtype).itemsize
 
 
+# All that a check needs to know of an array: the argument's name, the dtype, the shape, and the array itself if it is a
+# tile buffer. It is a plain tuple because a step makes hundreds.
+ArrayForm = tuple[str, Any, tuple[Any, ...], TileBuffer | None]
+
+
 class ScratchNeed(NamedTuple):
     """The reals that a kernel's `scratch` must hold, where that depends on how many edges a row has."""
 
@@ -85,12 +90,14 @@ class Signature:
         self.kernel = kernel
         self.arguments: list[Array | Size] = []
         self.arrays: dict[str, Array] = {}
+        self.positions: dict[str, int] = {}  # of the arguments, by name
         self.most_rows = sys.maxsize  # in one launch
         self.scratch = ScratchNeed()
 
     def declare(self, argument: Array | Size) -> None:
-        if any(argument.name == earlier.name for earlier in self.arguments):
-            raise SignatureError(f"the kernel {self.kernel} declares {argument.name!r} twice")
+        if argument.name in self.positions:
+            raise self.error(f"declares {argument.name!r} twice")
+        self.positions[argument.name] = len(self.arguments)
         self.arguments.append(argument)
         if isinstance(argument, Array):
             self.arrays[argument.name] = argument
@@ -98,6 +105,27 @@ class Signature:
     def need_scratch(self, fixed: int, per_edge: int) -> None:
         """Called by the generator for each use of the scratch memory. The largest need stands."""
         self.scratch = ScratchNeed(max(self.scratch.fixed, fixed), max(self.scratch.per_edge, per_edge))
+
+    def forms_of(self, arrays: Mapping[str, Any]) -> tuple[ArrayForm, ...]:
+        """Raise unless each is a tile buffer, or a contiguous array of NumPy or torch. `Binding` checks the rest."""
+        forms: list[ArrayForm] = []
+        for name, array in arrays.items():
+            if isinstance(array, TileBuffer):
+                forms.append((name, array.dtype, array.shape, array))
+                continue
+            if isinstance(array, np.ndarray):
+                contiguous = array.flags.c_contiguous
+            elif hasattr(array, "is_contiguous"):
+                contiguous = array.is_contiguous()
+            else:
+                raise self.error(f"needs an array as {name}, but got {type(array).__name__}")
+            if not contiguous:
+                raise self.error(f"needs {name} to be contiguous")
+            forms.append((name, array.dtype, array.shape, None))
+        return tuple(forms)
+
+    def error(self, complaint: str) -> SignatureError:
+        return SignatureError(f"the kernel {self.kernel} {complaint}")
 
     def to_json(self) -> str:
         arguments = [argument._asdict() for argument in self.arguments]
@@ -125,62 +153,47 @@ class Signature:
 
 
 class Binding:
-    """Arrays that have been checked against a signature. They are NumPy arrays, torch tensors or tile buffers.
-
-    It holds on to them, so that their memory lasts as long as it does.
-    """
+    """The forms of some arrays, which have been checked against a signature and against each other."""
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self.arrays: dict[str, Any] = {}
+        self._unbound = set(signature.arrays)
         self.sizes: dict[str, int] = {}  # of the named dimensions
         self._rows = sys.maxsize  # that every array of rows has
 
-    def with_arrays(self, arrays: Mapping[str, Any]) -> "Binding":
+    def with_forms(self, forms: Iterable[ArrayForm]) -> "Binding":
         """A binding of these arrays too. Weights can so be checked once, and only the other arrays on each step."""
         other = Binding(self.signature)
-        other.arrays = self.arrays.copy()
+        other._unbound = self._unbound.copy()
         other.sizes = self.sizes.copy()
         other._rows = self._rows
-        for name, array in arrays.items():
-            other._add(name, array)
+        for name, dtype, shape, buffer in forms:
+            other._add(name, dtype_name(dtype), shape, is_tile_buffer=buffer is not None)
         return other
 
     def check_launch(self, first: int, count: int) -> None:
         """Raise unless every argument is bound, and has the `count` rows from row `first` on."""
-        if len(self.arrays) < len(self.signature.arrays):
-            missing = [name for name in self.signature.arrays if name not in self.arrays]
-            raise self._error(f"lacks its argument {', '.join(missing)}")
+        if self._unbound:
+            raise self.signature.error(f"lacks its argument {', '.join(sorted(self._unbound))}")
         if first < 0 or count < 0 or first + count > self._rows:
-            raise self._error(f"cannot run on rows {first} to {first + count}: an array has only {self._rows}")
+            raise self.signature.error(f"cannot run on rows {first} to {first + count}: an array has only {self._rows}")
         if count > self.signature.most_rows:
-            raise self._error(f"takes at most {self.signature.most_rows} rows at once, not {count}")
+            raise self.signature.error(f"takes at most {self.signature.most_rows} rows at once, not {count}")
 
-    def _add(self, name: str, array: Any) -> None:
+    def _add(self, name: str, dtype: str, shape: tuple[Any, ...], is_tile_buffer: bool) -> None:
         declared = self.signature.arrays.get(name)
         if declared is None:
-            raise self._error(f"has no argument {name}")
-        if name in self.arrays:
-            raise self._error(f"was given {name} twice")
-
-        if isinstance(array, TileBuffer):
-            contiguous = True
-        elif isinstance(array, np.ndarray):
-            contiguous = array.flags.c_contiguous
-        elif hasattr(array, "is_contiguous"):
-            contiguous = array.is_contiguous()
+            raise self.signature.error(f"has no argument {name}")
+        if name not in self._unbound:
+            raise self.signature.error(f"was given {name} twice")
+        if dtype != declared.dtype:
+            raise self.signature.error(f"needs {name} in {declared.dtype}, but got {dtype}")
+        if is_tile_buffer and declared.has_rows:
+            if shape != declared.shape:  # it will be given as many rows as each launch has
+                raise self._shape_error(declared, shape)
         else:
-            raise self._error(f"needs an array as {name}, but got {type(array).__name__}")
-        if not contiguous:
-            raise self._error(f"needs {name} to be contiguous")
-        if dtype_name(array.dtype) != declared.dtype:
-            raise self._error(f"needs {name} in {declared.dtype}, but got {dtype_name(array.dtype)}")
-        if isinstance(array, TileBuffer) and declared.has_rows:
-            if array.shape != declared.shape:  # it will be given as many rows as each launch has
-                raise self._shape_error(declared, array.shape)
-        else:
-            self._check_shape(declared, array.shape)
-        self.arrays[name] = array
+            self._check_shape(declared, shape)
+        self._unbound.remove(name)
 
     def _check_shape(self, declared: Array, shape: tuple[int, ...]) -> None:
         if len(shape) != len(declared.shape):
@@ -198,10 +211,9 @@ class Binding:
 
     def _shape_error(self, declared: Array, shape: tuple[Dimension, ...]) -> SignatureError:
         expected = [f"{name} = {self.sizes[name]}" if name in self.sizes else name for name in map(str, declared.shape)]
-        return self._error(f"needs {declared.name} of shape [{', '.join(expected)}], but got {_shape_text(shape)}")
-
-    def _error(self, complaint: str) -> SignatureError:
-        return SignatureError(f"the kernel {self.signature.kernel} {complaint}")
+        return self.signature.error(
+            f"needs {declared.name} of shape [{', '.join(expected)}], but got {_shape_text(shape)}"
+        )
 
 
 @cache

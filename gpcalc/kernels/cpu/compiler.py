@@ -32,7 +32,7 @@ def _link(machine_code: bytes, target: Target, signature: Signature) -> Kernel:
     argument_types = [ctypes.c_int64] * (1 + len(signature.arguments))  # the count, then sizes and addresses
     function = ctypes.CFUNCTYPE(None, *argument_types)(engine.get_function_address("kernel"))
     function.engine = engine  # type: ignore[attr-defined]  # the machine code lasts only as long as its engine
-    return Kernel(function, signature)
+    return Kernel.unbound(function, signature)
 
 
 @cache

@@ -45,7 +45,7 @@ class Kernel:
         self.signature = module.sources[0].signature
 
     def __call__(self, count: int, **tensors: Any) -> None:
-        binding = Binding(self.signature).with_arrays(tensors)
+        binding = Binding(self.signature).with_forms(self.signature.forms_of(tensors))
         binding.check_launch(0, count)
         devices = {tensor.device for tensor in tensors.values()}
         if len(devices) > 1:
