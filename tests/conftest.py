@@ -36,6 +36,7 @@ def fork_server(request):
 def forked_ranks(request, monkeypatch, fork_server):
     folder = request.path.relative_to(CHECKOUT / "tests").parts[0]
     if folder in _WITH_FORKED_RANKS and not request.node.get_closest_marker("gpu"):  # CUDA does not survive a fork
+        fork_server.begin_test()
         monkeypatch.setattr("gpcalc.pool.launchers.process.subprocess", fork_server)
 
 

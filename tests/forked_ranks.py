@@ -34,11 +34,15 @@ class ForkServer:
     TimeoutExpired = subprocess.TimeoutExpired
 
     def __init__(self, further_modules):
-        self._environment = rank_environment(threads=1)
+        self._environment = {}
         _CONTEXT.set_forkserver_preload([*_PRELOADED, *further_modules])
 
+    def begin_test(self):
+        """Note the environment here and not once, since some libraries add variables to it when they are imported."""
+        self._environment = rank_environment(threads=1)
+
     def Popen(self, command, **options):
-        """Fork a rank, unless its imports would go otherwise than the server's."""
+        """Fork a rank, or start a fresh one if the test has set a variable that its imports might read."""
         if _read_by_imports(options["env"]) != _read_by_imports(self._environment):
             return subprocess.Popen(command, **options)
         with mock.patch.dict(os.environ, self._environment | {"PYTHONPATH": os.pathsep.join(sys.path)}, clear=True):
