@@ -1,6 +1,7 @@
 """The folders keep to the design that docs/architecture.md describes."""
 
 import ast
+import functools
 
 import pytest
 
@@ -40,16 +41,19 @@ def module_name(path):
     return ".".join(path.relative_to(CHECKOUT).with_suffix("").parts)
 
 
+@functools.cache
 def imports():
     """(importing module, imported name) for every import in the package, wherever it stands in its file."""
+    found = []
     for path in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 for alias in node.names:
-                    yield module_name(path), alias.name
+                    found.append((module_name(path), alias.name))
             elif isinstance(node, ast.ImportFrom):
                 for alias in node.names:
-                    yield module_name(path), f"{node.module}.{alias.name}"
+                    found.append((module_name(path), f"{node.module}.{alias.name}"))
+    return found
 
 
 def is_in(module, package):
