@@ -51,10 +51,11 @@ class Side:
     """One checkout's calculator, in another process."""
 
     def __init__(self, checkout: Path, model: str, side: int, options: dict) -> None:
+        search_path = [str(checkout), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         self._process = subprocess.Popen(
             [sys.executable, "-c", _SERVER],
             cwd=checkout,
-            env=os.environ | {"PYTHONPATH": str(checkout)},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
