@@ -8,6 +8,7 @@ A fused layer only puts such lists together. The back end makes the actions, cho
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -39,7 +40,8 @@ class Tile(Protocol):
         """This tile's part of `rows`, to read or to write."""
 
 
-class Action(NamedTuple):
+@dataclass(slots=True)
+class Action:
     """One piece of work on a tile, with all its arrays bound."""
 
     phase: str  # under which the report books its time: "kernels" or "dense"

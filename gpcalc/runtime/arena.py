@@ -7,7 +7,7 @@ again, or lets them fragment. So a rank keeps one block of memory from step to s
 
 import math
 import weakref
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,7 +18,8 @@ _SPARE_FACTOR = 1.5  # a new block is this much larger than the last step's peak
 _WASTE_FACTOR = 4  # a block that is this much larger than the last step's peak is replaced
 
 
-class _Span(NamedTuple):
+@dataclass(slots=True)
+class _Span:
     """Bytes that have been handed out. They are free again once their array is gone."""
 
     start: int  # in the arena's block, or zero for a span that has a mapping of its own

@@ -5,7 +5,7 @@ scratch memory, and a tile is small enough for them to stay in its cache from on
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,7 +20,8 @@ from gpcalc.runtime.team import Member, Scratch
 GRAIN = 12  # rows that the linear kernel takes at once, so runs are multiples of it
 
 
-class CpuTile(NamedTuple):
+@dataclass(slots=True)
+class CpuTile:
     """Consecutive atoms, and the scratch memory of the thread that works on them."""
 
     first: int

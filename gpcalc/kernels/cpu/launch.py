@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from gpcalc.kernels.signature import ArrayForm, Binding, Signature, SignatureErr
 ScratchMemory = Callable[[str, int], int]  # from a name and a size in bytes to an address
 
 
-class _BufferPlace(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _BufferPlace:
     """What a launch needs to find a tile buffer."""
 
     position: int  # among the arguments
@@ -22,7 +23,7 @@ class _BufferPlace(NamedTuple):
     row_bytes: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class _Plan:
     """All about a launch that follows from the forms of its arrays, whatever their addresses."""
 
@@ -99,8 +100,8 @@ class Kernel:
         values = self._values.copy()
         for position, row_bytes in plan.row_bytes:
             values[position] += first * row_bytes
-        for position, name, fixed_bytes, row_bytes in plan.buffers:
+        for buffer in plan.buffers:
             if scratch is None:
                 raise SignatureError(f"the kernel {self.signature.kernel} has tile buffers, but no scratch memory")
-            values[position] = scratch(name, fixed_bytes + count * row_bytes)
+            values[buffer.position] = scratch(buffer.name, buffer.fixed_bytes + count * buffer.row_bytes)
         self._function(count, *values)
