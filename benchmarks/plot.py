@@ -36,7 +36,7 @@ def draw(series: dict[str, list[Measurement]], path: str) -> None:
     right.set(xlabel="Atoms", ylabel="Peak memory, all processes (GB)", ylim=0)
     for axes in (left, right):
         axes.grid(alpha=0.3)
-    left.legend()
+    left.legend(loc="lower right")
     figure.suptitle("SevenNet-0 on water, float32, two cores")
     figure.savefig(path, dpi=110)
 
