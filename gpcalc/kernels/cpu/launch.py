@@ -23,7 +23,7 @@ class _BufferPlace:
     row_bytes: int
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class _Plan:
     """All about a launch that follows from the forms of its arrays, whatever their addresses."""
 
