@@ -11,16 +11,19 @@ Importing gpcalc imports neither torch nor ASE.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpcalc.errors import GPCalcError, GPCalcWarning, InputError, ModelError, WorkerError
+from gpcalc.errors import ExplosionError, GPCalcError, GPCalcWarning, InputError, ModelError, WorkerError
 
 if TYPE_CHECKING:
     from gpcalc.calculator import GPCalculator
+    from gpcalc.dynamics.dynamics import Dynamics
     from gpcalc.pool.launchers.attached import attach
     from gpcalc.progress import show_progress
     from gpcalc.runs.run import CheckpointedRun
 
 __all__ = [
     "CheckpointedRun",
+    "Dynamics",
+    "ExplosionError",
     "GPCalcError",
     "GPCalcWarning",
     "GPCalculator",
@@ -34,6 +37,7 @@ __all__ = [
 # The module of each name that is imported only on first use, so that gpcalc.parallel and gpcalc.nn work without ASE.
 _HOMES = {
     "CheckpointedRun": "runs.run",
+    "Dynamics": "dynamics.dynamics",
     "GPCalculator": "calculator",
     "attach": "pool.launchers.attached",
     "show_progress": "progress",

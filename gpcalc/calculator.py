@@ -1,8 +1,9 @@
 """The ASE calculator. It keeps ASE's conventions and its cache of results, and leaves the work to `gpcalc.pool`."""
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -231,11 +232,15 @@ class GPCalculator(Calculator):
         snapshot = _copy_without_info(atoms)
         structure = replace(_structure(snapshot), info=dict(atoms.info))
         evaluation = step.run(self._engine, structure)
+        self._store(snapshot, atoms, evaluation)
+        return evaluation
+
+    def _store(self, snapshot: Atoms, atoms: Atoms, evaluation: Evaluation) -> None:
+        """Keep an evaluation's results beside `snapshot`, which is a copy of its atoms without their info."""
         snapshot.info = copy.deepcopy(self._declared_info(atoms))  # known only once the pool has started
         self.results = evaluation.standard_results()
         self.atoms = snapshot
         self._evaluation = evaluation
-        return evaluation
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
         """List what has changed since the last calculation, of the things that the model can see.
@@ -374,8 +379,7 @@ class GPCalculator(Calculator):
         Returns:
             A copy that later steps do not change. It prints as a table, and its `to_dict` gives the numbers.
         """
-        with self._engine.lock:
-            return copy.deepcopy(self._engine.report)
+        return copy.deepcopy(self._engine.report)  # without the lock, which dynamics may hold for minutes
 
     def __repr__(self) -> str:
         arguments = [f"{name}={value!r}" for name, value in self.todict().items() if name != "model_sha256"]
@@ -400,6 +404,34 @@ class GPCalculator(Calculator):
             facts["Licence"] = entry.licence.restriction or entry.licence.name
             facts["Please cite"] = entry.citation
         return facts_table(facts | self._engine.report.summary())
+
+
+def engine_of(calc: GPCalculator) -> Engine:
+    """Return a calculator's engine. This and the next two functions are what `gpcalc.dynamics` needs of it."""
+    return calc._engine
+
+
+def store_results(calc: GPCalculator, atoms: Atoms, evaluation: Evaluation) -> None:
+    """Give a calculator the results that its ranks have computed for these atoms."""
+    with calc._engine.lock:
+        calc.reset()
+        calc._store(_copy_without_info(atoms), atoms, evaluation)
+
+
+@contextlib.contextmanager
+def results_kept(calc: GPCalculator, atoms: Atoms) -> Iterator[None]:
+    """Put a calculator's results back after a block that may use it for other atoms, unless these have changed."""
+    engine = calc._engine
+    snapshot = calc.atoms
+    evaluation = calc._evaluation
+    yield
+    with calc._engine.lock:
+        if evaluation is None or calc._evaluation is evaluation or calc._engine is not engine:
+            return
+        if calc.check_state(atoms):
+            calc.atoms = snapshot
+            calc.results = evaluation.standard_results()
+            calc._evaluation = evaluation
 
 
 # Every argument's name and default, as the signature above gives them.

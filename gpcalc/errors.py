@@ -30,6 +30,13 @@ class WorkerError(GPCalcError):
     """
 
 
+class ExplosionError(GPCalcError):
+    """A step of `Dynamics` has gone wrong, most often because the time step is too long.
+
+    The message names the step and the atoms. The atoms are left at the step before it.
+    """
+
+
 class GPCalcWarning(UserWarning):
     """Something that the user should know about, though the calculation goes on.
 

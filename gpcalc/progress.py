@@ -1,4 +1,4 @@
-"""A progress bar for ASE's dynamics and optimisers."""
+"""A progress bar for dynamics and for ASE's optimisers."""
 
 import math
 import sys
@@ -11,9 +11,10 @@ from ase import units
 from ase.md.md import MolecularDynamics
 from tqdm import tqdm
 
+from gpcalc.dynamics.dynamics import Dynamics
 from gpcalc.errors import InputError
 
-Dynamics = TypeVar("Dynamics")
+Runner = TypeVar("Runner")
 
 _SECONDS_PER_REDRAW = 0.5
 _SECONDS_PER_LINE = 10
@@ -27,8 +28,8 @@ _LEAST_FALL = 1e-6  # if the largest force's logarithm falls by less in a step, 
 _LEAST_FORCE = 1e-300  # eV/Å; it stands in for zero, which has no logarithm
 
 
-def show_progress(dynamics: Dynamics) -> Dynamics:
-    """Attach a progress bar to ASE's dynamics or to one of its optimisers.
+def show_progress(dynamics: Runner) -> Runner:
+    """Attach a progress bar to `Dynamics`, to ASE's dynamics or to one of its optimisers.
 
     Each call of `run` gets a bar with the time left. For dynamics it also shows the temperature and the speed in
     ns/day. For an optimiser it shows the largest force, and the time left is estimated from how fast that is falling.
@@ -49,7 +50,10 @@ def show_progress(dynamics: Dynamics) -> Dynamics:
     """
     if not (hasattr(dynamics, "attach") and hasattr(dynamics, "nsteps")):
         raise InputError(f"show_progress takes ASE's dynamics or an optimiser, not a {type(dynamics).__name__}")
-    dynamics.attach(_Observer(dynamics).update)
+    if isinstance(dynamics, Dynamics):  # an observer would stop the ranks on every step
+        dynamics.watchers.append(_Watcher(dynamics).update)
+    else:
+        dynamics.attach(_Observer(dynamics).update)
     return dynamics
 
 
@@ -70,6 +74,37 @@ class _Lines(tqdm):
         fields = self.format_dict | {"bar_format": layout}
         print(self.format_meter(**fields), file=self.fp, flush=True)
         return True
+
+
+class _Watcher:
+    """`Dynamics` calls `update` at each of its stops, about twice a second in between, and when a run is over."""
+
+    def __init__(self, dynamics: Dynamics) -> None:
+        self._dynamics = dynamics
+        self._bar: tqdm | None = None
+        self._start_time = 0.0
+
+    def update(self, step: int, kelvin: float, is_over: bool) -> None:
+        if self._bar is None:
+            if is_over:
+                return
+            self._start_time = time.perf_counter()
+            self._bar = meter("Dynamics", "step", initial=step, total=self._dynamics.max_steps)
+        seconds = time.perf_counter() - self._start_time
+        self._bar.total = self._dynamics.max_steps
+        self._bar.set_postfix_str(_describe(kelvin, (step - self._bar.initial) * self._dynamics.dt, seconds), False)
+        self._bar.update(step - self._bar.n)
+        if is_over:
+            self._bar.close()
+            self._bar = None
+
+
+def _describe(kelvin: float, simulated: float, seconds: float) -> str:
+    """Give the temperature, and the speed of a run that has taken `seconds` for a time in ASE's units."""
+    text = f"{kelvin:.0f} K"
+    if simulated > 0:
+        text += f", {simulated / _NANOSECOND * _SECONDS_PER_DAY / seconds:.3g} ns/day"
+    return text
 
 
 class _Status(NamedTuple):
@@ -111,12 +146,8 @@ class _Observer:
 
     def _status_of_dynamics(self) -> _Status:
         dynamics = self._dynamics
-        text = f"{dynamics.atoms.get_temperature():.0f} K"
-        steps = dynamics.nsteps - self._first_step
-        if steps > 0:
-            nanoseconds = steps * dynamics.dt / _NANOSECOND
-            seconds = time.perf_counter() - self._start_time
-            text += f", {nanoseconds * _SECONDS_PER_DAY / seconds:.3g} ns/day"
+        simulated = (dynamics.nsteps - self._first_step) * dynamics.dt
+        text = _describe(dynamics.atoms.get_temperature(), simulated, time.perf_counter() - self._start_time)
         return _Status(last_step=dynamics.max_steps or None, text=text)
 
     def _status_of_optimiser(self) -> _Status:

@@ -29,7 +29,7 @@ from gpcalc.domain.region import images_in, reach_box
 from gpcalc.domain.structure import Structure, check_density
 
 # Ranks undo an atom's wrapping by rounding its fractional displacement. Near one half, they might round the other way.
-_SURELY_NEAREST = 0.499
+SURELY_NEAREST = 0.499
 
 # Once the cell is stretched by this factor the lists may still hold, but they are needlessly long.
 _MOST_STRETCH = 1.2
@@ -86,6 +86,19 @@ class Layout:
             weighted=weights is not None,
         )
 
+    @classmethod
+    def with_owners(cls, structure: Structure, owners: np.ndarray, ranks: int, weighted: bool) -> "Layout":
+        """Make the layout in which each atom has the rank that `owners` gives. The structure is not copied."""
+        lattice = Lattice.from_cell(structure.cell, structure.pbc)
+        origin = emptiest_origin(lattice, lattice.fractional(structure.positions))
+        ends = np.cumsum(np.bincount(owners, minlength=ranks))
+        return cls(structure, lattice, origin, np.split(np.argsort(owners, kind="stable"), ends[:-1]), weighted)
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """The rank of each atom, as int32."""
+        return self.to_caller_order([np.full(len(ids), rank, np.int32) for rank, ids in enumerate(self.owned)])
+
     def holds_for(self, structure: Structure, cutoff: float, skin: float) -> bool:
         """Say whether every pair of atoms now within the cutoff was surely within cutoff + skin at the rebuild."""
         reference = self.reference
@@ -100,7 +113,7 @@ class Layout:
         if np.array_equal(structure.cell, reference.cell):
             longest_move = _longest(structure.positions - reference.positions)
             least_height = self.lattice.heights[reference.pbc].min(initial=np.inf)
-            if longest_move < _SURELY_NEAREST * least_height:
+            if longest_move < SURELY_NEAREST * least_height:
                 return 2 * longest_move < skin
         return self._holds_after_deformation(structure, cutoff, skin)
 
@@ -109,13 +122,13 @@ class Layout:
         lattice = self.lattice.deformed(structure.cell)
         deformation = self.lattice.inverse @ lattice.basis
         stretches = np.linalg.svd(deformation, compute_uv=False)
-        slack = stretches.min() * (cutoff + skin) - cutoff  # Å
-        if slack <= 0 or stretches.max() > _MOST_STRETCH:
+        slack = slack_after(stretches, cutoff, skin)
+        if slack <= 0:
             return False
 
         moves = lattice.fractional(structure.positions) - self._reference_fractional
         moves -= lattice.wraps_since(moves, earlier=np.zeros(3))
-        if (abs(moves[:, lattice.pbc]) > _SURELY_NEAREST).any():
+        if (abs(moves[:, lattice.pbc]) > SURELY_NEAREST).any():
             return False
         return 2 * _longest(lattice.cartesian(moves)) < slack
 
@@ -150,6 +163,13 @@ class Layout:
         rows = np.empty(len(self.reference.numbers), np.intp)
         rows[np.concatenate(self.owned)] = np.arange(len(rows))
         return rows
+
+
+def slack_after(stretches: np.ndarray, cutoff: float, skin: float) -> float:
+    """Return what is left of the skin, in Å, after a deformation with these singular values, in descending order."""
+    if stretches[0] > _MOST_STRETCH:
+        return 0.0
+    return float(stretches[-1]) * (cutoff + skin) - cutoff
 
 
 def _longest(vectors: np.ndarray) -> float:

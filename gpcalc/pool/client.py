@@ -5,9 +5,12 @@ from typing import Any
 
 from gpcalc.domain.layout import Layout
 from gpcalc.errors import warn
+from gpcalc.motion.recipe import Recipe
 from gpcalc.pool.budget import MemoryBudget
+from gpcalc.pool.point import Point
 from gpcalc.pool.report import Report, record_costs
-from gpcalc.pool.supervisor import Pool
+from gpcalc.pool.round import Round
+from gpcalc.pool.supervisor import MakeRound, Pool
 from gpcalc.protocol.messages import Ready, Refused, Reply
 from gpcalc.protocol.settings import Settings
 
@@ -22,6 +25,7 @@ class Client:
         ready: What the ranks said about the model. The start job sets it.
         budget: How much fits in the ranks' memory. The start job sets it.
         layout: The layout whose neighbour lists the ranks hold, if any. The rebuild job sets it.
+        moving: Or the point of dynamics whose lists they hold, with its recipe and info. The advance job sets it.
     """
 
     ready: Ready
@@ -32,21 +36,25 @@ class Client:
         self.settings = settings
         self.report = report
         self.layout: Layout | None = None
+        self.moving: tuple[Point, Recipe, dict[str, Any]] | None = None
 
-    def ask(self, requests: Sequence[object], *, timed: bool, least_timeout: float = 0.0) -> list[Reply]:
+    def ask(
+        self, requests: Sequence[object], *, timed: bool, least_timeout: float = 0.0, make_round: MakeRound = Round
+    ) -> list[Reply]:
         """Send one request to each rank, and return their replies in the same order. Their warnings are repeated here.
 
         Args:
             requests: One message for each rank, all of the same type.
             timed: Whether the report counts the ranks' time towards its times per step.
             least_timeout: Seconds without progress that are allowed even if the user's timeout is shorter.
+            make_round: Makes the round that sees the requests through.
 
         Raises:
             GPCalcError: If the ranks refuse the request. The pool stays usable.
             RankFailure: If a rank raises, dies or freezes. The pool is closed.
         """
         try:
-            replies = self.pool.ask(requests, max(self.settings.timeout, least_timeout))
+            replies = self.pool.ask(requests, max(self.settings.timeout, least_timeout), make_round)
         except BaseException:  # Ctrl-C too leaves the ranks out of step
             self.pool.close()
             raise

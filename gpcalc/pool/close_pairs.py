@@ -1,9 +1,11 @@
 """The warning about atoms that are implausibly close."""
 
+import numpy as np
 from ase.data import chemical_symbols
 
 from gpcalc.errors import warn
 from gpcalc.pool.evaluation import Evaluation
+from gpcalc.protocol.messages import ClosePair
 
 
 class ClosePairWarner:
@@ -18,13 +20,13 @@ class ClosePairWarner:
 
     def warn_once(self, evaluation: Evaluation) -> None:
         """Warn of the evaluation's closest implausible pair, if it has one and no warning has been given."""
-        if self._has_warned:
-            return
-        pair = evaluation.close_pair()
-        if pair is None:
+        self.warn_once_of(evaluation.close_pair(), evaluation.layout.reference.numbers)
+
+    def warn_once_of(self, pair: ClosePair | None, numbers: np.ndarray) -> None:
+        """Do the same for a pair among atoms with these atomic numbers."""
+        if self._has_warned or pair is None:
             return
         self._has_warned = True
-        numbers = evaluation.layout.reference.numbers
         first = f"{pair.first} ({chemical_symbols[numbers[pair.first]]})"
         second = f"{pair.second} ({chemical_symbols[numbers[pair.second]]})"
         warn(

@@ -3,11 +3,13 @@
 import contextlib
 import selectors
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpcalc.pool.launchers.base import Launcher, RankHandle
 from gpcalc.pool.round import Round
 from gpcalc.protocol.messages import Reply
+
+MakeRound = Callable[[list[RankHandle], selectors.BaseSelector, float], Round]
 
 
 class Pool:
@@ -34,7 +36,7 @@ class Pool:
         """Whether the pool is open, and belongs to this process rather than to the parent of a fork."""
         return self.close.alive and not self.ranks[0].inherited
 
-    def ask(self, requests: Sequence[object], timeout: float) -> list[Reply]:
+    def ask(self, requests: Sequence[object], timeout: float, make_round: MakeRound = Round) -> list[Reply]:
         """Send one request to each rank, and return their replies.
 
         After any exception from here, the ranks are out of step, and the caller must close the pool.
@@ -43,7 +45,7 @@ class Pool:
             RankFailure: If a rank raises, dies, or makes no progress for `timeout` seconds.
         """
         with selectors.DefaultSelector() as selector:
-            return Round(self.ranks, selector, timeout).run(requests)
+            return make_round(self.ranks, selector, timeout).run(requests)
 
 
 def _stop(ranks: list[RankHandle], cleanup: contextlib.ExitStack) -> None:

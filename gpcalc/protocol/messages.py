@@ -8,9 +8,12 @@ job, and decides what the reply's body is:
     rebuild   Rebuild           Rebuilt
     step      Step              Stepped
     hessian   HessianProducts   an array
+    advance   Place             Rebuilt
+              Advance           Advanced
 
 The body is `Refused` instead if the input cannot be used. If the job fails, `Raised` comes in place of the `Reply`.
-While a rank works, it also sends `Heartbeat`s, and while the pool starts, `Publish` and `LookUp`.
+While a rank works, it also sends `Heartbeat`s, and while the pool starts, `Publish` and `LookUp`. During an
+`Advance`, the ranks send `Reached` and `Progress`, and the driver may send `Stop`.
 """
 
 from collections.abc import Sequence
@@ -22,6 +25,10 @@ import numpy as np
 from gpcalc.catalogue.source import ModelSource
 from gpcalc.domain.lattice import Lattice
 from gpcalc.errors import GPCalcError
+from gpcalc.motion.explosion import Explosion
+from gpcalc.motion.recipe import Recipe
+from gpcalc.motion.state import Common
+from gpcalc.motion.system import Bodies, System
 from gpcalc.protocol.settings import Settings
 from gpcalc.runtime.mailboxes import Mailbox
 
@@ -125,6 +132,63 @@ class HessianProducts:
     cell: np.ndarray
     info: dict[str, Any]
     directions: np.ndarray  # [owned, directions, 3]
+
+
+@dataclass
+class Place:
+    """Gives a rank the atoms that it moves from here on, at a whole step, and asks it to build their lists."""
+
+    recipe: Recipe
+    system: System
+    bodies: Bodies
+    common: Common
+    arrays: dict[str, np.ndarray]  # each has a row for each owned atom
+
+
+@dataclass
+class Advance:
+    """Asks for steps of dynamics. They end early if the atoms should be divided again, or need much more memory."""
+
+    last_step: int
+    seconds: float  # it also ends with the first step that finishes after so long
+    save_seconds: float  # a `Reached` is sent whenever both so long
+    save_steps: int  # and so many steps have passed
+    wants_progress: bool
+    info: dict[str, Any]  # as in Step
+
+
+@dataclass
+class Reached:
+    """One rank's share of a whole step of dynamics. All ranks send theirs for the same steps."""
+
+    common: Common | None  # only from rank 0
+    arrays: dict[str, np.ndarray | None]  # None for one that has not changed since the last Place or Reached
+    close_pair: ClosePair | None  # the closest since then
+
+
+@dataclass
+class Advanced:
+    """Where an `Advance` has ended. After an explosion there are no results, and the rank needs a new `Place`."""
+
+    reached: Reached | None  # the last good step; None if even the one that was placed is not good
+    evaluations: int
+    rebuilds: int
+    results: Stepped | None = None
+    sizes: Rebuilt | None = None
+    explosion: Explosion | None = None
+
+
+@dataclass
+class Progress:
+    """What a progress bar shows. Rank 0 sends it."""
+
+    step: int
+    kinetic: float  # eV
+
+
+@dataclass
+class Stop:
+    """Asks rank 0 to end an `Advance` at the next whole step. It has no reply, and is ignored if it comes too late."""
 
 
 @dataclass

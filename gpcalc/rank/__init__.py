@@ -9,6 +9,11 @@ A request from the driver passes through these, from the outside in:
     evaluator.py     Evaluator: adds up a list of terms over one graph
     terms.py         Term, a part of the energy: ModelTerm for a model, and D3Term for dispersion
 
+Dynamics puts a loop around the evaluator:
+
+    stepper.py       Stepper: makes whole steps, and rebuilds the neighbour lists when they are spent
+    company.py       Company: the sums that the ranks take together meanwhile
+
 The evaluator and the terms know nothing of messages or of the driver. These files help the jobs:
 
     rendezvous.py    DriverStore: the ranks find each other through the driver

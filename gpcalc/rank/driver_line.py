@@ -7,7 +7,7 @@ from typing import Any
 
 from gpcalc.protocol.channel import Channel
 from gpcalc.protocol.heartbeat import pause_after
-from gpcalc.protocol.messages import Heartbeat, Raised, Reply
+from gpcalc.protocol.messages import Heartbeat, Raised, Reply, Stop
 from gpcalc.runtime.meter import Meter
 
 _TIMEOUT_BEFORE_START = 2.0  # seconds; the driver's own arrives with its first request
@@ -34,7 +34,13 @@ class DriverLine:
 
     def receive(self) -> Any:
         """Wait for the driver's next message."""
-        return self._channel.receive()
+        while isinstance(message := self._channel.receive(), Stop):
+            pass  # the job that it was meant for has ended by itself
+        return message
+
+    def has_asked_to_stop(self) -> bool:
+        """Say, without waiting, whether a `Stop` has come. The driver sends nothing else during dynamics."""
+        return isinstance(self._channel.receive_within(0), Stop)
 
     def send(self, message: object) -> None:
         """Send a message in the middle of a job."""

@@ -1,9 +1,12 @@
 """What a rank keeps from one job to the next."""
 
+import numpy as np
+
 from gpcalc.protocol.settings import Settings
 from gpcalc.rank.driver_line import DriverLine
 from gpcalc.rank.evaluator import Evaluator
 from gpcalc.rank.rendezvous import DriverStore
+from gpcalc.rank.stepper import Stepper
 from gpcalc.runtime.meter import Meter, peak_memory
 from gpcalc.transport.link import Link
 
@@ -18,6 +21,8 @@ class RankState:
         link: The connection to the other ranks. Until the start job has joined them, the rank is alone.
         settings: The calculator's arguments, which the start job sets.
         evaluator: The terms and the current neighbour list, which the start job sets.
+        stepper: The atoms that this rank moves, once the advance job has placed some.
+        known_to_driver: Their arrays, as the driver has last sent or received them.
     """
 
     settings: Settings
@@ -28,6 +33,8 @@ class RankState:
         self.meter = meter
         self.store = DriverStore(driver)
         self.link = Link(None, meter)
+        self.stepper: Stepper | None = None
+        self.known_to_driver: dict[str, np.ndarray] = {}
 
     def peak_memory(self) -> int:
         """Return the process's largest resident size in bytes, plus the outboxes that it shares with other ranks."""

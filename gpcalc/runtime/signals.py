@@ -39,9 +39,13 @@ class Interrupts:
     clean-up that the first has set off.
 
     Python handles signals only on the main thread. On any other, this context does nothing.
+
+    Args:
+        keep_handlers: Whether SIGTERM keeps the effect that the script, or an outer context, has given it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keep_handlers: bool = False) -> None:
+        self._keep_handlers = keep_handlers
         self._holding = False
         self._pending: int | None = None  # the first signal that has arrived while holding
         self._actions: dict[int, _Handler] = {signal.SIGTERM: _raise_terminated}  # what each signal does in the end
@@ -54,6 +58,12 @@ class Interrupts:
         on_ctrl_c = signal.getsignal(signal.SIGINT)
         if callable(on_ctrl_c):
             self._actions[signal.SIGINT] = on_ctrl_c
+        if self._keep_handlers:
+            on_sigterm = signal.getsignal(signal.SIGTERM)
+            if callable(on_sigterm):
+                self._actions[signal.SIGTERM] = on_sigterm
+            elif on_sigterm != signal.SIG_DFL:
+                del self._actions[signal.SIGTERM]
         for number in self._actions:
             self._previous_handlers[number] = signal.signal(number, self._arrive)
         return self
@@ -83,8 +93,20 @@ class Interrupts:
         try:
             yield
         finally:
-            self._holding = False
-            pending = self._pending
-            self._pending = None
-            if pending is not None:
-                self._arrive(pending, None)
+            self._let_through()
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Inside a `held` block, let signals take effect at once, and first any that has been waiting."""
+        try:
+            self._let_through()
+            yield
+        finally:
+            self._holding = True
+
+    def _let_through(self) -> None:
+        self._holding = False
+        pending = self._pending
+        self._pending = None
+        if pending is not None:
+            self._arrive(pending, None)

@@ -1,9 +1,11 @@
 """The rebuild job: give each rank its atoms, and have it find their neighbours."""
 
+from collections.abc import Sequence
+
 from gpcalc.domain.layout import Layout
 from gpcalc.pool.budget import Sizes
 from gpcalc.pool.client import Client
-from gpcalc.protocol.messages import Rebuild
+from gpcalc.protocol.messages import Rebuild, Rebuilt
 
 
 def run(client: Client, layout: Layout) -> None:
@@ -18,6 +20,7 @@ def run(client: Client, layout: Layout) -> None:
     if layout is client.layout:
         return
     client.layout = None  # if anything below fails, the ranks hold no lists that could be used
+    client.moving = None
     reference = layout.reference
     composition = reference.composition()
     requests = [
@@ -32,11 +35,15 @@ def run(client: Client, layout: Layout) -> None:
         for ids in layout.owned
     ]
     replies = client.ask(requests, timed=True)
-
-    ghosts = sum(reply.body.ghosts for reply in replies)
-    skin_edges = sum(reply.body.skin_edges for reply in replies)
-    cutoff = client.ready.cutoff
-    share_within_cutoff = (cutoff / (cutoff + client.settings.skin)) ** 3  # the ratio of two spheres' volumes
-    client.budget.check_step(Sizes(len(reference.numbers), ghosts, edges=int(share_within_cutoff * skin_edges)))
+    check_room(client, len(reference.numbers), [reply.body for reply in replies])
     client.layout = layout
     client.report.rebuilds += 1
+
+
+def check_room(client: Client, atoms: int, sizes: Sequence[Rebuilt]) -> None:
+    """Raise an `InputError` if a step would not fit in memory, given the size of each rank's lists."""
+    ghosts = sum(size.ghosts for size in sizes)
+    skin_edges = sum(size.skin_edges for size in sizes)
+    cutoff = client.ready.cutoff
+    share_within_cutoff = (cutoff / (cutoff + client.settings.skin)) ** 3  # the ratio of two spheres' volumes
+    client.budget.check_step(Sizes(atoms, ghosts, edges=int(share_within_cutoff * skin_edges)))

@@ -50,7 +50,7 @@ def _attempt(client: Client, engine: Engine, structure: Structure) -> Evaluation
     requests = [Step(structure.positions.take(ids, axis=0), structure.cell, info) for ids in layout.owned]
     replies = client.ask(requests, timed=True)
 
-    _record_loads(engine.report, replies)
+    record_loads(engine.report, replies)
     evaluation = Evaluation(layout, [reply.body for reply in replies], structure.volume)
     engine.report.step_seconds = time.perf_counter() - started
     return evaluation
@@ -62,12 +62,13 @@ def _choose_layout(client: Client, engine: Engine, structure: Structure) -> Layo
     layout = engine.planner.reusable_layout(structure, cutoff)
     if layout is not None:
         return layout
-    _check_elements(structure.numbers, client.ready.elements, engine.source.name)
+    check_elements(structure.numbers, client.ready.elements, engine.source.name)
     client.budget.check_step(Sizes(len(structure.numbers), ghosts=0, edges=0))
     return engine.planner.new_layout(structure, cutoff, ranks=len(client.pool.ranks))
 
 
-def _check_elements(numbers: np.ndarray, known: Collection[int], model_name: str) -> None:
+def check_elements(numbers: np.ndarray, known: Collection[int], model_name: str) -> None:
+    """Raise an `InputError` that names the atoms whose elements the model does not know."""
     is_unknown = ~np.isin(numbers, list(known))
     if is_unknown.any():
         names = list_briefly(_element_name(number) for number in np.unique(numbers[is_unknown]))
@@ -81,7 +82,8 @@ def _element_name(number: int) -> str:
     return str(number)
 
 
-def _record_loads(report: Report, replies: Sequence[Reply]) -> None:
+def record_loads(report: Report, replies: Sequence[Reply]) -> None:
+    """Note each rank's atoms, ghosts, edges and traffic in one step."""
     for entry, reply in zip(report.ranks, replies, strict=True):
         entry.owned = len(reply.body.energies)
         entry.ghosts = reply.body.ghosts

@@ -4,6 +4,7 @@
     rebuild.py   take over some atoms, and find their neighbours
     step.py      compute energies, forces and virials
     hessian.py   multiply the Hessian by some directions
+    advance.py   take over some atoms with their momenta, and move them for many steps
 
 A job is a function `run(state, request)` that returns the body of the reply. To add one, write its file, and give it
 a row in `JOBS`.
@@ -12,8 +13,8 @@ a row in `JOBS`.
 from collections.abc import Callable
 from typing import Any
 
-from gpcalc.protocol.messages import HessianProducts, Rebuild, Refused, Start, Step
-from gpcalc.rank.jobs import hessian, rebuild, start, step
+from gpcalc.protocol.messages import Advance, HessianProducts, Place, Rebuild, Refused, Start, Step
+from gpcalc.rank.jobs import advance, hessian, rebuild, start, step
 from gpcalc.rank.refusal import Refusal
 from gpcalc.rank.state import RankState
 
@@ -22,6 +23,8 @@ JOBS: dict[type, Callable[[RankState, Any], object]] = {
     Rebuild: rebuild.run,
     Step: step.run,
     HessianProducts: hessian.run,
+    Place: advance.place,
+    Advance: advance.run,
 }
 
 

@@ -14,5 +14,10 @@ def run(state: RankState, request: Rebuild) -> Rebuilt:
         origin=request.origin,
         composition=request.composition,
     )
+    return sizes(state)
+
+
+def sizes(state: RankState) -> Rebuilt:
+    """Say how large the evaluator's neighbour list and halo are."""
     subdomain = state.evaluator.subdomain
     return Rebuilt(ghosts=subdomain.plan.ghosts, skin_edges=len(subdomain.edge_sites))

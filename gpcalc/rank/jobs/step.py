@@ -1,14 +1,19 @@
 """The step job: compute the energies, forces and virials of the owned atoms."""
 
-from gpcalc.protocol.messages import Step, Stepped
+from gpcalc.protocol.messages import ClosePair, Step, Stepped
 from gpcalc.rank.contacts import closest_implausible_pair
+from gpcalc.rank.evaluator import Totals
 from gpcalc.rank.state import RankState
 
 
 def run(state: RankState, request: Step) -> Stepped:
     """Evaluate all terms at the request's positions, with the neighbour list of the last rebuild."""
     totals = state.evaluator.evaluate(request.positions, request.cell, request.info)
-    subdomain = state.evaluator.subdomain
+    return describe(state, totals, closest_implausible_pair(state.evaluator.subdomain, totals.edges))
+
+
+def describe(state: RankState, totals: Totals, close_pair: ClosePair | None) -> Stepped:
+    """Make the message that carries the last evaluation's totals."""
     return Stepped(
         energies=totals.energies,
         forces=totals.forces,
@@ -16,6 +21,6 @@ def run(state: RankState, request: Step) -> Stepped:
         edge_counts=totals.edge_counts,
         energy=float(totals.energies.sum()),
         virial=totals.virial,
-        close_pair=closest_implausible_pair(subdomain, totals.edges),
-        ghosts=subdomain.plan.ghosts,
+        close_pair=close_pair,
+        ghosts=state.evaluator.subdomain.plan.ghosts,
     )
