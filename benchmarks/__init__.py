@@ -9,6 +9,7 @@ Against other packages:
 
 Against gpcalc itself:
     scaling.py     More ranks, more threads, more atoms, and the driver's own work.
+    on_ranks.py    Dynamics on a small structure against a large one, and its driver against ASE's integrator.
     release.py     This checkout against another one: results, steps and start-up.
     clusters.py    Ray and torchrun against a local pool.
     overlap.py     How much of a slow exchange is hidden behind other work.
@@ -26,6 +27,7 @@ Of the hardware:
 Shared by those, and by the tests:
     structures.py  Water, silicon and their like.
     dynamics.py    The steps that are timed, and the taking of turns.
+    serial.py      The driver's and the collectives' work for a pool too large to start.
     peer.py        Another package's calculator, in its own environment.
     hosts.py       Several hosts on one machine.
 """

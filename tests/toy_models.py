@@ -115,6 +115,34 @@ class Toy(torch.nn.Module):
         time.sleep(1000)
 
 
+class Scripted(Toy):
+    """atoms.info["script"] = (folder, {count: (method, *arguments)}) says what happens at which evaluation.
+
+    The rank that owns atom 0 counts the evaluations in a file, so the count goes on when that rank is replaced.
+    """
+
+    info_keys = ("script",)
+
+    def forward(self, graph):
+        offset = None
+        if "script" in graph.info and 0 in graph.ids[: graph.owned]:
+            folder, actions = graph.info["script"]
+            with Path(folder, "evaluations").open("a") as file:
+                file.write(".")
+                count = file.tell()
+            if count in actions:
+                method, *arguments = actions[count]
+                offset = getattr(self, method)(graph, *arguments)
+        return super().forward(graph) + (offset or 0)
+
+    def signal(self, _, pid, number):
+        os.kill(pid or os.getpid(), number)
+
+    def signal_and_hang(self, _, pid, number):
+        os.kill(pid, number)
+        time.sleep(1000)
+
+
 class Exchanges(Toy):
     """Toy plus a term from a sum over ranks, on the halo or on all-gather."""
 

@@ -105,6 +105,7 @@ class Dynamics(MolecularDynamics):
 
         self._given = {"seed": seed, "ramp_steps": ramp_steps}
         self._course: Course | None = None  # from the first run on
+        self._unobserved_step: int | None = None  # Ctrl-C may come between a step and its observers
         # Each is called with the step, the temperature, and whether the run is over. They cost no stop.
         self.watchers: list[Callable[[int, float, bool], None]] = []
         super().__init__(
@@ -173,6 +174,7 @@ class Dynamics(MolecularDynamics):
         with Interrupts(keep_handlers=True) as interrupts:
             self._advance(1, math.inf, interrupts)
             self.nsteps -= 1
+            self._unobserved_step = None
 
     def stops(self, steps: int, intervals: Sequence[int] = (), seconds: float | None = None) -> Iterator[bool]:
         """Run like `irun`, but yield only at the start, at the end, after observers, and where the arguments say.
@@ -190,7 +192,7 @@ class Dynamics(MolecularDynamics):
             self._recipe = replace(self._recipe, ramp_steps=self._current().point.common.step + steps)
         patience = math.inf if seconds is None else seconds
         try:
-            self._go_to_stop(0, math.inf, calls_observers=self.nsteps == 0)
+            self._go_to_stop(0, math.inf, calls_observers=self.nsteps in (0, self._unobserved_step))
             yield self.nsteps >= self.max_steps
             deadline = time.monotonic() + patience
             while self.nsteps < self.max_steps:
@@ -221,8 +223,16 @@ class Dynamics(MolecularDynamics):
             self._advance(steps, deadline, interrupts)
             self._tell_watchers(is_over=False)
             if calls_observers:
-                with results_kept(calculator_of(self.atoms), self.atoms):
-                    self.call_observers()
+                self._unobserved_step = None
+                self._call_due_observers()
+
+    def _call_due_observers(self) -> None:
+        """Call them by ASE's rule. Each finds the step's results, even if the one before has used the calculator."""
+        calc = calculator_of(self.atoms)
+        for function, interval, positional, keywords in self.observers:
+            if self.nsteps % interval == 0 if interval > 0 else self.nsteps == -interval:
+                with results_kept(calc, self.atoms):
+                    function(*positional, **keywords)
 
     def _advance(self, steps: int, deadline: float, interrupts: Interrupts) -> None:
         """Have the ranks make some steps. However that ends, show the latest whole one in the atoms."""
@@ -248,6 +258,8 @@ class Dynamics(MolecularDynamics):
                 self._course = replace(course, point=point)
                 self._course.show_in(atoms)
                 self.nsteps = point.common.step + journey.step_offset
+                if point.common.step > first_step:
+                    self._unobserved_step = self.nsteps
                 self.masses = course.cast.bodies.masses[:, None]
                 if point.evaluation is not None and (has_results or point is not course.point):
                     store_results(calc, atoms, point.evaluation)

@@ -12,11 +12,11 @@ class ClosePairWarner:
     """Gives the warning once, and not on every step of a run."""
 
     def __init__(self) -> None:
-        self._has_warned = False
+        self._warned_of: np.ndarray | None = None  # the atomic numbers of that structure
 
     def allow_again(self) -> None:
         """Forget the warning, because the calculator has gone on to other atoms."""
-        self._has_warned = False
+        self._warned_of = None
 
     def warn_once(self, evaluation: Evaluation) -> None:
         """Warn of the evaluation's closest implausible pair, if it has one and no warning has been given."""
@@ -24,9 +24,9 @@ class ClosePairWarner:
 
     def warn_once_of(self, pair: ClosePair | None, numbers: np.ndarray) -> None:
         """Do the same for a pair among atoms with these atomic numbers."""
-        if self._has_warned or pair is None:
+        if pair is None or (self._warned_of is not None and np.array_equal(numbers, self._warned_of)):
             return
-        self._has_warned = True
+        self._warned_of = numbers
         first = f"{pair.first} ({chemical_symbols[numbers[pair.first]]})"
         second = f"{pair.second} ({chemical_symbols[numbers[pair.second]]})"
         warn(

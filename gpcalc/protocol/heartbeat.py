@@ -2,7 +2,7 @@
 
 SHORTEST_PAUSE = 0.1  # seconds
 _LONGEST_PAUSE = 10.0  # seconds
-_PAUSES_PER_TIMEOUT = 10  # at least, so that one late heartbeat is never taken for a stall
+_PAUSES_PER_TIMEOUT = 6  # at least, so that one late heartbeat is never taken for a stall
 
 
 def pause_after(elapsed: float, timeout: float) -> float:
@@ -12,3 +12,13 @@ def pause_after(elapsed: float, timeout: float) -> float:
     watching a long one costs the driver almost nothing.
     """
     return min(max(elapsed, SHORTEST_PAUSE), _LONGEST_PAUSE, timeout / _PAUSES_PER_TIMEOUT)
+
+
+def until_next_beat(elapsed: float, timeout: float, now: float) -> float:
+    """Return the seconds that a rank sleeps before its next heartbeat, given the time on its host's clock.
+
+    Once the pauses have stopped growing, the ranks of a host beat together. Waking the driver costs several times as
+    much as hearing one more rank.
+    """
+    pause = pause_after(elapsed, timeout)
+    return pause - now % pause if elapsed > pause else pause

@@ -56,6 +56,14 @@ class ClosePair(NamedTuple):
     second: int
 
 
+class Saving(NamedTuple):
+    """How often the ranks send a `Reached` on their way: every so many steps, within two bounds on the time."""
+
+    steps: int
+    least_seconds: float
+    most_seconds: float
+
+
 @dataclass
 class Start:
     """Asks a new rank to join the others and to load the model."""
@@ -151,8 +159,7 @@ class Advance:
 
     last_step: int
     seconds: float  # it also ends with the first step that finishes after so long
-    save_seconds: float  # a `Reached` is sent whenever both so long
-    save_steps: int  # and so many steps have passed
+    saving: Saving
     wants_progress: bool
     info: dict[str, Any]  # as in Step
 

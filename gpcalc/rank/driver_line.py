@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from gpcalc.protocol.channel import Channel
-from gpcalc.protocol.heartbeat import pause_after
+from gpcalc.protocol.heartbeat import until_next_beat
 from gpcalc.protocol.messages import Heartbeat, Raised, Reply, Stop
 from gpcalc.runtime.meter import Meter
 
@@ -62,7 +62,8 @@ class DriverLine:
         meter = self._meter
         with contextlib.suppress(OSError):  # the driver is gone, and the process is about to end
             while self._busy.wait():
-                time.sleep(pause_after(time.monotonic() - self._busy_since, self.timeout))
+                now = time.monotonic()
+                time.sleep(until_next_beat(now - self._busy_since, self.timeout, now))
                 with self._sending:
                     if self._busy.is_set():
                         self._channel.send(Heartbeat(meter.ticks, meter.collectives, meter.waiting))

@@ -50,13 +50,11 @@ class Stepper:
 
     Attributes:
         whole: The last good step. It is None until `begin` has succeeded.
-        totals: The results of the last evaluation.
+        totals: The results of the last evaluation, until the caller clears them.
         close_pair: The closest implausible pair that this rank has seen, until the caller clears it.
         evaluations: How many there have been, until the caller clears it.
         rebuilds: The same for the rebuilds after the first.
     """
-
-    totals: Totals
 
     def __init__(self, place: Place, evaluator: Evaluator, skin: float, company: Company) -> None:
         """Take over the atoms, and build their neighbour lists.
@@ -65,6 +63,7 @@ class Stepper:
             Refusal: If the structure is unusable.
         """
         self.whole: Whole | None = None
+        self.totals: Totals | None = None
         self.close_pair: ClosePair | None = None
         self.evaluations = 0
         self.rebuilds = 0
@@ -113,6 +112,7 @@ class Stepper:
         """
         last = self.whole
         assert last is not None
+        self.totals = None  # their edges are as large as those of the next evaluation
         try:
             flight = self._integrator.depart(last.state)
         except OverflowError:
@@ -170,6 +170,7 @@ class Stepper:
         self, flight: Flight, reading: Reading, balance: Balance, flags: list[float]
     ) -> tuple[Reading, Balance, list[Any]]:
         """Return the reading and the balance of all ranks together, and the largest value of each flag."""
+        assert self.totals is not None
         ghosts = self._evaluator.subdomain.plan.ghosts
         work = int(self.totals.edge_counts.sum()) + EDGES_PER_ATOM * len(self._bodies.ids)
         load = work + EDGES_PER_GHOST * ghosts

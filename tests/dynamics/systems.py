@@ -2,6 +2,7 @@
 
 import numpy as np
 from ase import Atoms, units
+from numpy.testing import assert_array_equal
 
 from benchmarks.structures import heat
 from gpcalc import Dynamics
@@ -37,3 +38,11 @@ def dynamics(atoms, name, **arguments):
 def motion(atoms):
     """The cell, the positions and the momenta, as one array."""
     return np.concatenate([atoms.cell.array, atoms.positions, atoms.get_momenta()])
+
+
+def assert_same_state(actual, expected):
+    assert actual.nsteps == expected.nsteps
+    assert_array_equal(motion(actual.atoms), motion(expected.atoms))
+    assert actual.variables().keys() == expected.variables().keys()
+    for name, array in expected.variables().items():
+        assert_array_equal(actual.variables()[name], array, err_msg=name)

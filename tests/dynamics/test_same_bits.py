@@ -6,10 +6,9 @@ import json
 import numpy as np
 import pytest
 from ase.constraints import FixCom
-from numpy.testing import assert_array_equal
 
 from gpcalc import InputError
-from tests.dynamics.systems import ENSEMBLES, dynamics, fluid, motion
+from tests.dynamics.systems import ENSEMBLES, assert_same_state, dynamics, fluid, motion
 from tests.helpers import copper, slow
 from tests.toy_models import Toy
 
@@ -25,14 +24,6 @@ def prepared(calc, name, **arguments):
         atoms.set_constraint(FixCom())
         arguments = {"temperature_K": [900, 1500, 600], "ramp_steps": 100} | arguments
     return dynamics(atoms, name, **RECORDING | arguments)
-
-
-def assert_same_state(actual, expected):
-    assert actual.nsteps == expected.nsteps
-    assert_array_equal(motion(actual.atoms), motion(expected.atoms))
-    assert actual.variables().keys() == expected.variables().keys()
-    for name, array in expected.variables().items():
-        assert_array_equal(actual.variables()[name], array, err_msg=name)
 
 
 def through_a_file(variables):

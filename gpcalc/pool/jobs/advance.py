@@ -25,12 +25,11 @@ from gpcalc.pool.evaluation import Evaluation
 from gpcalc.pool.jobs import rebuild, step
 from gpcalc.pool.long_round import Listener
 from gpcalc.pool.point import Point
-from gpcalc.protocol.messages import Advance, Advanced, Place, Progress, Reached, Reply
+from gpcalc.protocol.messages import Advance, Advanced, Place, Progress, Reached, Reply, Saving
 from gpcalc.runtime.signals import Interrupts
 
-# The ranks send a recovery point once both of these have passed. The steps bound its cost when a step takes seconds.
-SAVE_SECONDS = 3.0
-SAVE_STEPS = 10
+# The ranks send a recovery point every ten steps, which keeps its cost small, but within these bounds on the time.
+SAVING = Saving(steps=10, least_seconds=3.0, most_seconds=30.0)
 
 _LONGEST_REQUEST = 600.0  # seconds; the report and the ranks' warnings are brought up to date when a request ends
 _SECONDS_ON_TRIAL = 0.5  # a pool that replaces a lost one has proved itself once it has made steps for so long
@@ -90,7 +89,7 @@ class Journey:
         seconds = min(deadline - time.monotonic(), _LONGEST_REQUEST)
         if self._attempts > 1:  # the engine counts failures until an attempt returns, so a long run must return soon
             seconds = min(seconds, _SECONDS_ON_TRIAL)
-        request = Advance(last_step, seconds, SAVE_SECONDS, SAVE_STEPS, self.on_progress is not None, info)
+        request = Advance(last_step, seconds, SAVING, self.on_progress is not None, info)
         ranks = len(client.pool.ranks)
         listener = Listener(interrupts, partial(self._hear, [deque() for _ in range(ranks)]))
 
@@ -101,8 +100,6 @@ class Journey:
             answers: list[Advanced] = [reply.body for reply in replies]
             self._take_last_point(answers)
             self._book(replies, time.perf_counter() - started)
-            if answers[0].explosion is None:
-                client.moving = (self.point, self._recipe, copy.deepcopy(info))
         if listener.interruption is not None:
             raise listener.interruption
         explosions = [answer.explosion for answer in answers if answer.explosion is not None]
@@ -111,6 +108,7 @@ class Journey:
         self._warn_of_close_pair([answer.reached for answer in answers if answer.reached is not None])
         if answers[0].rebuilds:
             rebuild.check_room(client, self._system.atoms, [answer.sizes for answer in answers if answer.sizes])
+        client.moving = (self.point, self._recipe, copy.deepcopy(info))
 
     def _fits(self, client: Client) -> bool:
         """Say whether the point's atoms are divided between as many ranks as this pool has."""
@@ -212,8 +210,9 @@ class Journey:
         """Join what the ranks have found."""
         blamed = list(dict.fromkeys(atom for explosion in explosions for atom in explosion.atoms))
         noun = "atom" if len(blamed) == 1 else "atoms"
+        names = f"{blamed[0]} and {blamed[1]}" if len(blamed) == 2 else list_briefly(blamed)
         cause = next(explosion.cause for explosion in explosions if explosion.cause)
-        finding = cause.replace("{atoms}", f"{noun} {list_briefly(blamed)}")
+        finding = cause.replace("{atoms}", f"{noun} {names}")
         good_step = self.point.common.step + self.step_offset
         if at_start:
             return ExplosionError(

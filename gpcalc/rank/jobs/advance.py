@@ -43,7 +43,9 @@ def run(state: RankState, request: Advance) -> Advanced:
         state.stepper = None
         reached = None if stepper.whole is None else _reached(state, stepper)
         return Advanced(reached, stepper.evaluations, stepper.rebuilds, explosion=explosion.with_traceback(None))
+    assert stepper.totals is not None
     results = step.describe(state, stepper.totals, close_pair=None)
+    stepper.totals = None
     return Advanced(_reached(state, stepper), stepper.evaluations, stepper.rebuilds, results, rebuild.sizes(state))
 
 
@@ -74,8 +76,8 @@ class _Wishes:
         self._rebuilds_seen = 0
         now = time.monotonic()
         self._end_time = now + request.seconds
-        self._save_time = now + request.save_seconds
-        self._save_evaluation = request.save_steps
+        self._saved_at = now
+        self._evaluations_saved = 0
         self._look_time = now + _SECONDS_PER_LOOK
         self._progress_time = now + _SECONDS_PER_PROGRESS
 
@@ -100,9 +102,11 @@ class _Wishes:
         if self._request.wants_progress and now >= self._progress_time and stepper.whole is not None:
             self._progress_time = now + _SECONDS_PER_PROGRESS
             self._state.driver.send(Progress(stepper.whole.state.step, stepper.whole.state.sums.kinetic))
-        if now >= self._save_time and stepper.evaluations >= self._save_evaluation:
-            self._save_time = now + self._request.save_seconds
-            self._save_evaluation = stepper.evaluations + self._request.save_steps
+        saving = self._request.saving
+        has_enough_steps = stepper.evaluations - self._evaluations_saved >= saving.steps
+        if now - self._saved_at >= (saving.least_seconds if has_enough_steps else saving.most_seconds):
+            self._saved_at = now
+            self._evaluations_saved = stepper.evaluations
             return _SAVE
         return _GO_ON
 
