@@ -14,7 +14,7 @@ FILE_ROW = re.compile(r"^\| \[`[^`]+`\]\(\.\./(gpcalc/[^)]+)\) \|(.*)$", re.MULT
 def test_the_path_of_a_position_names_each_file_once_and_only_what_is_in_it():
     rows = FILE_ROW.findall((CHECKOUT / "docs" / "architecture.md").read_text())
     files = [file for file, _ in rows]
-    assert files[0] == "gpcalc/calculator.py" and files[-1] == "gpcalc/kernels/cpu/launch.py"
+    assert files[0] == "gpcalc/calculator.py" and files[-1] == "gpcalc/kernels/cpu/replay.py"
     assert len(set(files)) == len(files)
     for file, text in rows:
         source = (CHECKOUT / file).read_text()

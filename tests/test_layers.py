@@ -113,6 +113,7 @@ def test_the_back_end_is_chosen_in_one_place(backend):
     own = f"gpcalc.backends.{backend}", f"gpcalc.kernels.{backend}"
     outsiders = {name for package in own for name in importers_of(package) if not any(is_in(name, o) for o in own)}
     outsiders.discard("gpcalc.cli.doctor")  # it only prints the CPU's instruction set
+    outsiders -= {"gpcalc.transport.link", "gpcalc.transport.post"}  # mailboxes are on the host, whatever the device
     assert outsiders == {"gpcalc.backends.choice"}
 
 

@@ -2,12 +2,24 @@
 
 What is the same on every device lies here:
 
-- `base.py`: the protocol that a back end follows. Start here.
+- `plan.py`: what a plan consists of. Start here.
+- `base.py`: the protocol that a back end follows.
 - `choice.py`: the one place where a back end is chosen.
-- `fuser.py`: which fused form belongs to which kind of layer.
-- `interaction.py`: the fused block, with its halo exchange.
+
+A plan is written by these, from the outside in:
+
+- `step.py`: a whole step, from positions to forces.
+- `network.py`: the forward and reverse passes of a network.
+- `interaction.py`: one block, with its halo exchange, and the readout.
 - `sequence.py`: the forward and reverse actions of a sequence of node operations.
-- `derived.py`: runs any node operation from its plain definition.
+- `derived.py`: the actions of any node operation, from its plain definition.
+- `writer.py` and `chores.py`: the small entries between the layers.
+- `placement.py`: gives the finished plan its memory.
+
+Under autograd, and beside the plans:
+
+- `fuser.py`: which fused form belongs to which kind of layer.
+- `at_once.py`: the fused form of a block, which runs a small plan for each call.
 - `edge_chunks.py`: the fused form of a sum over edges that is written in torch.
 - `radial_tables.py`: radial networks as splines.
 - `pair_sums.py`, `plain_pair_sum.py` and `columns.py`: sums over all pairs within a wide cutoff.

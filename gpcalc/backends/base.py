@@ -1,24 +1,24 @@
 """The protocol that the CPU's back end and the GPU's both follow.
 
-A *tile* is a range of consecutive atoms. An *action* is one piece of work on a tile, such as one launch of a kernel. A
-*sweep* takes tile after tile, and runs a list of actions on each. One action hands its result to the next in a tile
-buffer, so wide intermediate rows, such as the messages, never exist for all atoms at once.
-
-A fused layer only puts such lists together. The back end makes the actions, chooses the tiles, and runs the sweeps.
+A fused layer only puts actions together into a plan, which `plan.py` explains. The back end makes those actions, and
+compiles and replays the plan.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpcalc.backends.chores import Chore
+from gpcalc.backends.placement import Placement
 from gpcalc.backends.plain_pair_sum import PairOperands
+from gpcalc.backends.plan import Action, Array, Plan, Rows
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.geometry import Geometry
 from gpcalc.graph.graph import Graph
+from gpcalc.graph.halo import Halo
 from gpcalc.graph.workspace import Workspace
 from gpcalc.kernels.ops.convolution import ConvolutionSpec
 from gpcalc.kernels.ops.pairs import PairSum
@@ -28,32 +28,35 @@ from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.operation import NodeOperation
 from gpcalc.nn.equivariant.radial import RadialNetwork
 
-Rows = Tensor | TileBuffer  # one row for each atom: of all owned atoms, or of the current tile alone
-Sweep = Callable[[range], None]  # runs its actions on these atoms
+Replay = Callable[[], None]  # runs a plan once, on what its tensors hold at that moment
 Search = Callable[..., tuple[np.ndarray, np.ndarray]]  # with the arguments and results of `domain.search.find_pairs`
 
 
-class Tile(Protocol):
-    """The atoms that an action works on."""
+class GraphArrays(NamedTuple):
+    """A graph as a plan sees it. Its edges may change from one replay to the next, within `edge_bounds`."""
 
-    def of(self, rows: Rows) -> Tensor:
-        """This tile's part of `rows`, to read or to write."""
+    numbers: Tensor  # [local], atomic numbers
+    composition: dict[int, int]  # of the whole structure
+    edge_bounds: np.ndarray  # [owned + 1], the starts of a list in which every receiver has at least its edges
+    most_neighbours: int  # the most edges that a receiver has in that list
+    edge_starts: Array  # [owned + 1]
+    senders: Array  # [room for edges], int32
+    sender_numbers: Array | None  # [room for edges], int32; only a first block needs them
+    vectors: Array  # [room for edges, 3]
+    halo: Halo
+    workspace: Workspace
 
-
-@dataclass(slots=True)
-class Action:
-    """One piece of work on a tile, with all its arrays bound."""
-
-    phase: str  # under which the report books its time: "kernels" or "dense"
-    run: Callable[[Any], None]  # takes the back end's own kind of `Tile`
+    @property
+    def owned(self) -> int:
+        return self.halo.plan.owned
 
 
 class AtomArrays(NamedTuple):
-    """What node operations may use beside their rows. Each tensor covers all owned atoms."""
+    """What node operations may use beside their rows. Each array covers all owned atoms."""
 
-    graph: Graph
-    multipliers: Tensor | None
-    grad_multipliers: Tensor | None = None  # in the reverse pass, operations add to it
+    graph: GraphArrays
+    multipliers: Array | None
+    grad_multipliers: Array | None = None  # in the reverse pass, operations add to it
 
 
 class TileOperation(Protocol):
@@ -71,30 +74,26 @@ class TileOperation(Protocol):
 class Senders(NamedTuple):
     """Where the edges of a convolution take their features from."""
 
-    rows: Tensor  # [edges], int32: each edge's row in the other two
+    rows: Array  # [room for edges], int32: each edge's row in the other two
     numbers: Tensor  # atomic numbers
-    features: Tensor
+    features: Array
 
 
 class TileConvolution(Protocol):
-    """The convolution. It makes whole sweeps, since it alone reaches beyond the tile, to the senders."""
+    """The convolution, as one action for each direction. It alone reaches beyond the tile, to the senders."""
 
-    def forward(
-        self, graph: Graph, senders: Senders, vectors: Tensor, messages: TileBuffer, later_actions: Sequence[Action]
-    ) -> Sweep:
-        """The sweep that fills `messages` for each tile of receivers, and then runs `later_actions`."""
+    def forward(self, graph: GraphArrays, senders: Senders, messages: TileBuffer) -> Action:
+        """The action that fills `messages` for a tile of receivers."""
 
     def reverse(
         self,
-        graph: Graph,
+        graph: GraphArrays,
         senders: Senders,
-        vectors: Tensor,
-        earlier_actions: Sequence[Action],
         grad_messages: TileBuffer,
-        grad_vectors: Tensor,
-        grad_features: Tensor | None,
-    ) -> Sweep:
-        """The sweep that runs `earlier_actions`, which fill `grad_messages`, and adds to the last two gradients."""
+        grad_vectors: Array,
+        grad_features: Array | None,
+    ) -> Action:
+        """The action that adds to the last two gradients."""
 
 
 class PairKernels(NamedTuple):
@@ -119,14 +118,17 @@ class Backend(Protocol):
     ) -> TileConvolution:
         """A convolution. Its reverse gives the gradient of the senders' features only with `to_features`."""
 
-    def sweep_atoms(self, graph: Graph, actions: Sequence[Action]) -> None:
-        """Run actions of node operations on all owned atoms."""
+    def chore(self, phase: str, chore: Chore, *constants: Hashable, **arrays: Any) -> Action:
+        """The action that does what `chore(tile, *constants, **arrays)` does. See `chores.py`."""
+
+    def compile(self, plan: Plan, placement: Placement) -> Replay:
+        """Bind all the plan's actions to their memory, and choose its tiles."""
 
     def attention(self, graph: Graph, inputs: AttentionInputs) -> FusedAttention:
         """One call of attention."""
 
     def geometry(self, cutoff: float, dtype: torch.dtype, workspace: Workspace) -> Geometry:
-        """The two ends of a step."""
+        """The two ends of a step, for a model that runs under autograd."""
 
     def search(self, workspace: Workspace) -> Search:
         """The search that builds the skin list."""

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gpcalc.backends.base import Action, AtomArrays, Rows, Tile
+from gpcalc.backends.base import AtomArrays
+from gpcalc.backends.plan import Action, Rows, Tile
 from gpcalc.nn.equivariant.operation import AtomValues, NodeOperation
 from gpcalc.nn.recompute import pull_back
 
@@ -17,25 +18,43 @@ class DerivedOperation:
         self._operation = operation
 
     def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
-        def run(tile: Tile) -> None:
-            multipliers = None if atoms.multipliers is None else tile.of(atoms.multipliers)
-            with torch.no_grad():  # each thread has a mode of its own
-                result = self._operation(tile.of(inputs), AtomValues(tile.of(atoms.graph.numbers), multipliers))
-                tile.of(outputs).copy_(result)
-
-        return Action("dense", run)
+        arrays = {"numbers": atoms.graph.numbers, "multipliers": atoms.multipliers}
+        return Action("dense", self._run_forward, arrays | {"inputs": inputs, "outputs": outputs})
 
     def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
-        def run(tile: Tile) -> None:
-            def plain(rows: Tensor, multipliers: Tensor | None = None) -> Tensor:
-                return self._operation(rows, AtomValues(tile.of(atoms.graph.numbers), multipliers))
+        arrays = {
+            "numbers": atoms.graph.numbers,
+            "multipliers": atoms.multipliers,
+            "inputs": inputs,
+            "grad_outputs": grad_outputs,
+            "grad_inputs": grad_inputs,
+            "grad_multipliers": atoms.grad_multipliers,
+        }
+        return Action("dense", self._run_reverse, arrays)
 
-            if atoms.multipliers is None or atoms.grad_multipliers is None:
-                (grad_rows,) = pull_back(plain, [tile.of(inputs)], tile.of(grad_outputs))
-            else:
-                arguments = [tile.of(inputs), tile.of(atoms.multipliers)]
-                grad_rows, grad_multipliers = pull_back(plain, arguments, tile.of(grad_outputs))
-                tile.of(atoms.grad_multipliers).add_(grad_multipliers)
-            tile.of(grad_inputs).copy_(grad_rows)
+    def _run_forward(
+        self, tile: Tile, numbers: Tensor, multipliers: Tensor | None, inputs: Tensor, outputs: Tensor
+    ) -> None:
+        atoms = AtomValues(tile.of(numbers), None if multipliers is None else tile.of(multipliers))
+        with torch.no_grad():  # each thread has a mode of its own
+            tile.of(outputs).copy_(self._operation(tile.of(inputs), atoms))
 
-        return Action("dense", run)
+    def _run_reverse(
+        self,
+        tile: Tile,
+        numbers: Tensor,
+        multipliers: Tensor | None,
+        inputs: Tensor,
+        grad_outputs: Tensor,
+        grad_inputs: Tensor,
+        grad_multipliers: Tensor | None,
+    ) -> None:
+        def plain(rows: Tensor, multipliers: Tensor | None = None) -> Tensor:
+            return self._operation(rows, AtomValues(tile.of(numbers), multipliers))
+
+        if multipliers is None or grad_multipliers is None:
+            (grad_rows,) = pull_back(plain, [tile.of(inputs)], tile.of(grad_outputs))
+        else:
+            grad_rows, found = pull_back(plain, [tile.of(inputs), tile.of(multipliers)], tile.of(grad_outputs))
+            tile.of(grad_multipliers).add_(found)
+        tile.of(grad_inputs).copy_(grad_rows)

@@ -2,9 +2,9 @@
 
 from torch import nn
 
+from gpcalc.backends.at_once import RunAtOnce
 from gpcalc.backends.base import Backend
 from gpcalc.backends.edge_chunks import ChunkedEdgeSum
-from gpcalc.backends.interaction import FusedFirstInteraction, FusedInteraction, FusedReadout
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention, FusedForm
 from gpcalc.graph.graph import Graph
 from gpcalc.nn.edge_sum import EdgeSum
@@ -19,12 +19,8 @@ class BackendFuser:
 
     def fuse(self, layer: nn.Module) -> FusedForm:
         match layer:
-            case Interaction(entry=nn.Embedding()):
-                return FusedFirstInteraction(layer, self._backend)
-            case Interaction():
-                return FusedInteraction(layer, self._backend)
-            case Readout():
-                return FusedReadout(layer, self._backend)
+            case Interaction() | Readout():
+                return RunAtOnce(layer, self._backend)
             case EdgeSum():
                 return ChunkedEdgeSum(layer, self._backend)
         raise NotImplementedError(f"no back end has a fused form of {type(layer).__name__}")

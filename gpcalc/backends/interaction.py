@@ -1,26 +1,59 @@
-"""The fused forms of the interaction block and the readout, for any back end.
+"""The interaction block and the readout as parts of a plan, for any back end.
 
 The *interior* atoms are the owned ones whose senders are all owned too. They come first in a rank's order, and they
 are computed while the halo is in flight, in both directions.
 """
 
-import torch
-from torch import Tensor, nn
+from typing import NamedTuple, Protocol
 
-from gpcalc.backends.base import AtomArrays, Backend, Senders
+import torch
+from torch import nn
+
+from gpcalc.backends import chores
+from gpcalc.backends.base import AtomArrays, Backend, GraphArrays, Senders
+from gpcalc.backends.plan import Array, Buffer, Tiling
 from gpcalc.backends.sequence import FusedEntry, FusedUpdate
-from gpcalc.graph.fuser import LayerGradients, LayerInputs
-from gpcalc.graph.graph import Graph
+from gpcalc.backends.writer import PlanWriter
 from gpcalc.nn.equivariant.interaction import Interaction, Readout
 from gpcalc.nn.equivariant.operation import AtomValues, OperationSequence
 
 _ROWS_WORTH_KEEPING = 1000  # up to here the convolution's input is saved for the reverse pass, not recomputed
 
 
-def _atoms_for_reverse(graph: Graph, inputs: LayerInputs) -> AtomArrays:
+class NodeArrays(NamedTuple):
+    """A layer's inputs beside the edge vectors, or their gradients."""
+
+    features: Array | None = None  # one row for each owned atom; a first block has none
+    multipliers: Array | None = None  # [owned]
+
+
+class PlannedLayer(Protocol):
+    """A layer that can write its two passes into a plan."""
+
+    def forward(self, writer: PlanWriter, inputs: NodeArrays) -> tuple[Buffer, list[Array]]:
+        """Return the output, and the arrays that `reverse` will need besides the inputs."""
+
+    def reverse(
+        self, writer: PlanWriter, inputs: NodeArrays, saved: list[Array], grad_output: Array, grad_vectors: Array
+    ) -> NodeArrays:
+        """Add to `grad_vectors`, and return the gradients of the other inputs."""
+
+
+def plan_layer(layer: Interaction | Readout, backend: Backend) -> PlannedLayer:
+    """Load the layer's kernels, and pack its weights for them."""
+    if isinstance(layer, Readout):
+        return FusedReadout(layer, backend)
+    if isinstance(layer.entry, nn.Embedding):
+        return FusedFirstInteraction(layer, backend)
+    return FusedInteraction(layer, backend)
+
+
+def _atoms_for_reverse(writer: PlanWriter, inputs: NodeArrays) -> AtomArrays:
     if inputs.multipliers is None:
-        return AtomArrays(graph, multipliers=None)
-    return AtomArrays(graph, inputs.multipliers, grad_multipliers=torch.zeros_like(inputs.multipliers))
+        return AtomArrays(writer.graph, multipliers=None)
+    grad_multipliers = Buffer(inputs.multipliers.shape, inputs.multipliers.dtype)
+    writer.zero(grad_multipliers.view(len(grad_multipliers), 1))
+    return AtomArrays(writer.graph, inputs.multipliers, grad_multipliers)
 
 
 class FusedInteraction:
@@ -34,68 +67,65 @@ class FusedInteraction:
         self._local_width = block.before.output_width
         self._output_width = block.skip.output_width
 
-    def forward(self, graph: Graph, inputs: LayerInputs) -> tuple[Tensor, list[Tensor]]:
+    def _new_local(self, graph: GraphArrays) -> Buffer:
+        return Buffer((len(graph.numbers), self._local_width), graph.vectors.dtype)
+
+    def forward(self, writer: PlanWriter, inputs: NodeArrays) -> tuple[Buffer, list[Array]]:
         assert inputs.features is not None
-        workspace = graph.workspace
-        plan = graph.halo.plan
-        dtype = inputs.vectors.dtype
+        graph = writer.graph
+        interior = graph.halo.plan.interior
         atoms = AtomArrays(graph, inputs.multipliers)
-
-        # Of a large `local` only the ghosts' rows are kept, since those alone cannot be recomputed here. Allocated
-        # first, they lie beside the features, and the two leave one large hole in the arena when they are freed.
-        ghosts = None
-        if plan.owned + plan.ghosts > _ROWS_WORTH_KEEPING:
-            ghosts = workspace.empty((plan.ghosts, self._local_width), dtype)
-        output = workspace.empty((plan.owned, self._output_width), dtype)
+        local = self._new_local(graph)
+        output = Buffer((graph.owned, self._output_width), local.dtype)
         update_actions, kept_by_update = self._update.forward(atoms, output)
-        local = workspace.empty((plan.owned + plan.ghosts, self._local_width), dtype)
+        senders = Senders(graph.senders, graph.numbers, local)
+        actions = [self._convolution.forward(graph, senders, self._update.messages), *update_actions]
 
-        self._entry.forward(atoms, inputs.features, [local, output])  # the output starts as skip(hidden)
-        wait_for_ghosts = graph.halo.start_fetch(local, local[plan.owned :])
-        senders = Senders(graph.senders32, graph.numbers, local)
-        sweep = self._convolution.forward(graph, senders, inputs.vectors, self._update.messages, update_actions)
-        sweep(range(plan.interior))
+        writer.sweep_owned(self._entry.forward(atoms, inputs.features, [local, output]))  # output = skip(hidden)
+        wait_for_ghosts = writer.start_fetch(local)
+        writer.plan.sweep(range(interior), actions, Tiling.RECEIVERS)
         wait_for_ghosts()
-        sweep(range(plan.interior, plan.owned))
+        writer.plan.sweep(range(interior, graph.owned), actions, Tiling.RECEIVERS)
 
-        kept_of_local = local if ghosts is None else ghosts.copy_(local[plan.owned :])
-        return output, [kept_of_local, *kept_by_update]
+        if len(local) <= _ROWS_WORTH_KEEPING:
+            return output, [local, *kept_by_update]
+        # Of a large `local` only the ghosts' rows are kept, since those alone cannot be recomputed here.
+        ghosts = Buffer(local[graph.owned :].shape, local.dtype)
+        writer.copy(local[graph.owned :], ghosts)
+        return output, [ghosts, *kept_by_update]
 
-    def reverse(self, graph: Graph, inputs: LayerInputs, saved: list[Tensor], grad_output: Tensor) -> LayerGradients:
+    def reverse(
+        self, writer: PlanWriter, inputs: NodeArrays, saved: list[Array], grad_output: Array, grad_vectors: Array
+    ) -> NodeArrays:
         assert inputs.features is not None
-        workspace = graph.workspace
-        plan = graph.halo.plan
-        atoms = _atoms_for_reverse(graph, inputs)
+        graph = writer.graph
+        interior = graph.halo.plan.interior
+        atoms = _atoms_for_reverse(writer, inputs)
         kept_of_local, *kept_by_update = saved
+        local = self._restore_local(writer, atoms, inputs.features, kept_of_local)
+        grad_local = self._new_local(graph)
+        senders = Senders(graph.senders, graph.numbers, local)
+        actions = self._update.reverse(atoms, kept_by_update, grad_output)
+        actions.append(self._convolution.reverse(graph, senders, self._update.messages, grad_vectors, grad_local))
 
-        grad_vectors = workspace.empty(inputs.vectors.shape, grad_output.dtype).zero_()
-        grad_local = workspace.empty((plan.owned + plan.ghosts, self._local_width), grad_output.dtype).zero_()
-        sweep = self._convolution.reverse(
-            graph,
-            Senders(graph.senders32, graph.numbers, self._restore_local(atoms, inputs.features, kept_of_local)),
-            inputs.vectors,
-            earlier_actions=self._update.reverse(atoms, kept_by_update, grad_output),
-            grad_messages=self._update.messages,
-            grad_vectors=grad_vectors,
-            grad_features=grad_local,
-        )
-        sweep(range(plan.interior, plan.owned))  # only these atoms add to the ghosts' gradients
-        wait_for_other_ranks = graph.halo.start_return(grad_local[plan.owned :], grad_local)
-        sweep(range(plan.interior))
+        writer.zero(grad_local)
+        writer.plan.sweep(range(interior, graph.owned), actions, Tiling.RECEIVERS)  # only these have ghost senders
+        wait_for_other_ranks = writer.start_return(grad_local)
+        writer.plan.sweep(range(interior), actions, Tiling.RECEIVERS)
         wait_for_other_ranks()
-        del sweep, wait_for_other_ranks  # they hold `local` and a buffer, whose space goes to `grad_features`
 
-        grad_features = self._entry.reverse(atoms, inputs.features, [grad_local, grad_output])
-        return LayerGradients(grad_vectors, grad_features, atoms.grad_multipliers)
+        grad_features = Buffer(inputs.features.shape, inputs.features.dtype)
+        writer.sweep_owned(self._entry.reverse(atoms, inputs.features, [grad_local, grad_output], grad_features))
+        return NodeArrays(grad_features, atoms.grad_multipliers)
 
-    def _restore_local(self, atoms: AtomArrays, features: Tensor, kept: Tensor) -> Tensor:
+    def _restore_local(self, writer: PlanWriter, atoms: AtomArrays, features: Array, kept: Array) -> Array:
         """`local`, from what the forward pass kept: all of it, or the ghosts' rows."""
-        plan = atoms.graph.halo.plan
-        if len(kept) == plan.owned + plan.ghosts:
+        graph = writer.graph
+        if len(kept) == len(graph.numbers):
             return kept
-        local = atoms.graph.workspace.empty((plan.owned + plan.ghosts, self._local_width), kept.dtype)
-        self._entry.forward(atoms, features, [local])
-        local[plan.owned :] = kept
+        local = self._new_local(graph)
+        writer.copy(kept, local[graph.owned :])
+        writer.sweep_owned(self._entry.forward(atoms, features, [local]))
         return local
 
 
@@ -115,33 +145,30 @@ class FusedFirstInteraction:
         self._convolution = backend.convolution(block.convolution, block.radial, block.table_limits, to_features=False)
         self._update = FusedUpdate(backend, block.after, list(block.update))
 
-    def _senders(self, graph: Graph) -> Senders:
-        sender_numbers = graph.workspace.empty(graph.senders32.shape, torch.int32)
-        torch.index_select(graph.numbers.int(), 0, graph.senders32, out=sender_numbers)
-        return Senders(sender_numbers, self._all_numbers, self._features)
+    def _senders(self, graph: GraphArrays) -> Senders:
+        assert graph.sender_numbers is not None
+        return Senders(graph.sender_numbers, self._all_numbers, self._features)
 
-    def forward(self, graph: Graph, inputs: LayerInputs) -> tuple[Tensor, list[Tensor]]:
-        output = graph.workspace.empty((graph.owned, self._skip.shape[1]), inputs.vectors.dtype)
-        torch.index_select(self._skip, 0, graph.numbers[: graph.owned], out=output)
-        actions, kept = self._update.forward(AtomArrays(graph, inputs.multipliers), output)
-        sweep = self._convolution.forward(graph, self._senders(graph), inputs.vectors, self._update.messages, actions)
-        sweep(range(graph.owned))
+    def forward(self, writer: PlanWriter, inputs: NodeArrays) -> tuple[Buffer, list[Array]]:
+        graph = writer.graph
+        output = Buffer((graph.owned, self._skip.shape[1]), self._skip.dtype)
+        update_actions, kept = self._update.forward(AtomArrays(graph, inputs.multipliers), output)
+        skip = writer.backend.chore("dense", chores.gather, table=self._skip, indices=graph.numbers, target=output)
+        convolve = self._convolution.forward(graph, self._senders(graph), self._update.messages)
+        writer.plan.sweep(range(graph.owned), [convolve, skip, *update_actions], Tiling.RECEIVERS)
         return output, kept
 
-    def reverse(self, graph: Graph, inputs: LayerInputs, saved: list[Tensor], grad_output: Tensor) -> LayerGradients:
-        atoms = _atoms_for_reverse(graph, inputs)
-        grad_vectors = graph.workspace.empty(inputs.vectors.shape, inputs.vectors.dtype).zero_()
-        sweep = self._convolution.reverse(
-            graph,
-            self._senders(graph),
-            inputs.vectors,
-            earlier_actions=self._update.reverse(atoms, saved, grad_output),
-            grad_messages=self._update.messages,
-            grad_vectors=grad_vectors,
-            grad_features=None,
+    def reverse(
+        self, writer: PlanWriter, inputs: NodeArrays, saved: list[Array], grad_output: Array, grad_vectors: Array
+    ) -> NodeArrays:
+        graph = writer.graph
+        atoms = _atoms_for_reverse(writer, inputs)
+        actions = self._update.reverse(atoms, saved, grad_output)
+        actions.append(
+            self._convolution.reverse(graph, self._senders(graph), self._update.messages, grad_vectors, None)
         )
-        sweep(range(graph.owned))
-        return LayerGradients(grad_vectors, features=None, multipliers=atoms.grad_multipliers)
+        writer.plan.sweep(range(graph.owned), actions, Tiling.RECEIVERS)
+        return NodeArrays(multipliers=atoms.grad_multipliers)
 
 
 class FusedReadout:
@@ -151,14 +178,18 @@ class FusedReadout:
         self._entry = FusedEntry(backend, list(readout.entry), [readout.linear])
         self._output_width = readout.linear.output_width
 
-    def forward(self, graph: Graph, inputs: LayerInputs) -> tuple[Tensor, list[Tensor]]:
+    def forward(self, writer: PlanWriter, inputs: NodeArrays) -> tuple[Buffer, list[Array]]:
         assert inputs.features is not None
-        output = inputs.features.new_empty(graph.owned, self._output_width)
-        self._entry.forward(AtomArrays(graph, inputs.multipliers), inputs.features, [output])
+        output = Buffer((writer.graph.owned, self._output_width), inputs.features.dtype)
+        atoms = AtomArrays(writer.graph, inputs.multipliers)
+        writer.sweep_owned(self._entry.forward(atoms, inputs.features, [output]))
         return output, []
 
-    def reverse(self, graph: Graph, inputs: LayerInputs, saved: list[Tensor], grad_output: Tensor) -> LayerGradients:
+    def reverse(
+        self, writer: PlanWriter, inputs: NodeArrays, saved: list[Array], grad_output: Array, grad_vectors: Array
+    ) -> NodeArrays:
         assert inputs.features is not None
-        atoms = _atoms_for_reverse(graph, inputs)
-        grad_features = self._entry.reverse(atoms, inputs.features, [grad_output])
-        return LayerGradients(vectors=None, features=grad_features, multipliers=atoms.grad_multipliers)
+        atoms = _atoms_for_reverse(writer, inputs)
+        grad_features = Buffer(inputs.features.shape, inputs.features.dtype)
+        writer.sweep_owned(self._entry.reverse(atoms, inputs.features, [grad_output], grad_features))
+        return NodeArrays(grad_features, atoms.grad_multipliers)

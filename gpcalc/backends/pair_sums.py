@@ -74,7 +74,7 @@ class PairSweeps:
                 others=others.contiguous(),
             )
             sums[atoms] = self._kernels.sum(spec, operands).mT
-            self._workspace.meter.ticks += 1
+            self._workspace.meter.tick()
         return sums
 
 

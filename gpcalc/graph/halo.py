@@ -20,7 +20,8 @@ class Halo:
         self.link = link
         self._workspace = workspace
         rows = torch.from_numpy(plan.send_rows)
-        self._send_rows = {CPU: rows, workspace.device: rows.to(workspace.device)}  # positions travel on the host
+        self.send_rows = rows.to(workspace.device)
+        self._send_rows = {CPU: rows, workspace.device: self.send_rows}  # positions may travel on the host
 
     def start_fetch(self, owned: Tensor, ghosts: Tensor) -> Wait:
         """Start to fill `ghosts` with their owners' rows. Call the result to wait until they have arrived."""

@@ -28,10 +28,10 @@ class Shard:
     ) -> None:
         self.subdomain = subdomain
         self.geometry = geometry
-        self._composition = composition
-        self._workspace = workspace
-        self._halo = Halo(subdomain.plan, link, workspace)
-        self._numbers = torch.from_numpy(subdomain.numbers).to(workspace.device)
+        self.composition = composition
+        self.workspace = workspace
+        self.halo = Halo(subdomain.plan, link, workspace)
+        self.numbers = torch.from_numpy(subdomain.numbers).to(workspace.device)
         self._ids = torch.from_numpy(subdomain.ids).to(workspace.device)
 
     def unwrapped(self, positions: np.ndarray, cell: np.ndarray) -> tuple[Lattice, np.ndarray, np.ndarray]:
@@ -51,32 +51,32 @@ class Shard:
         Every rank must call it, since it fetches the positions of the ghosts.
         """
         subdomain = self.subdomain
-        meter = self._workspace.meter
+        meter = self.workspace.meter
         with meter.phase("neighbours"):
             lattice, positions, wraps = self.unwrapped(positions, cell)
         # [local, 3 coordinates and 3 wraps]
-        local = self._halo.extend(torch.from_numpy(np.hstack([positions, wraps]))).numpy()
+        local = self.halo.extend(torch.from_numpy(np.hstack([positions, wraps]))).numpy()
         with meter.phase("neighbours"):
             site_positions = local[subdomain.site_atoms, :3] + lattice.cartesian(subdomain.site_shifts)
-            edges = self.geometry.select(subdomain, site_positions, positions)
+            edges, sites = self.geometry.select(subdomain, site_positions, positions)
 
         def find_shifts() -> Tensor:
             """Few models need them, so they are worked out on demand."""
-            shifts = subdomain.site_shifts[edges.sites.cpu().numpy()] - local[edges.senders.cpu().numpy(), 3:]
+            shifts = subdomain.site_shifts[sites.cpu().numpy()] - local[edges.senders.cpu().numpy(), 3:]
             shifts += np.repeat(wraps, edges.starts.diff().cpu().numpy(), axis=0)
             return torch.from_numpy(shifts @ lattice.combination).round().long().to(edges.starts.device)
 
         graph = Graph(
-            numbers=self._numbers,
+            numbers=self.numbers,
             ids=self._ids,
             vectors=edges.vectors.detach().requires_grad_(),
             info=info,
-            composition=self._composition,
+            composition=self.composition,
             cell=cell,
             edge_starts=edges.starts,
             senders32=edges.senders,
             find_shifts=find_shifts,
-            halo=self._halo,
-            workspace=self._workspace,
+            halo=self.halo,
+            workspace=self.workspace,
         )
         return graph, edges

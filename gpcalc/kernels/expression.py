@@ -122,10 +122,12 @@ def apply(function: str, argument: Expr) -> Expr:
 # Each function's derivative, in terms of its result.
 _SLOPES = {
     "exp": lambda result: result,
+    "log": lambda result: apply("exp", -1.0 * result),
     "reciprocal": lambda result: -1.0 * result * result,
     "saturate": lambda result: ONE,  # clamps to [0, 1], for a step whose own slope vanishes at both ends
     "rsqrt": lambda result: -0.5 * result * result * result,
     "sigmoid": lambda result: result * (1.0 - result),
+    "step": lambda result: ZERO,  # one above zero, and otherwise zero
 }
 
 

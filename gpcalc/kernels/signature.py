@@ -59,6 +59,7 @@ class TileBuffer(NamedTuple):
     name: str
     shape: tuple[Dimension, ...]
     dtype: str
+    in_parcel: bool = False  # if so, it lasts for a whole run of tiles, has a fixed shape, and was zero when new
 
     def shape_for(self, count: int) -> tuple[int, ...]:
         """Its shape in a tile of `count` rows."""
@@ -189,25 +190,26 @@ class Binding:
         if dtype != declared.dtype:
             raise self.signature.error(f"needs {name} in {declared.dtype}, but got {dtype}")
         if is_tile_buffer and declared.has_rows:
-            if shape != declared.shape:  # it will be given as many rows as each launch has
+            if shape[0] != declared.shape[0]:
                 raise self._shape_error(declared, shape)
+            self._check_shape(declared, (sys.maxsize, *shape[1:]), shown=shape)  # it gets as many rows as a tile has
         else:
-            self._check_shape(declared, shape)
+            self._check_shape(declared, shape, shown=shape)
         self._unbound.remove(name)
 
-    def _check_shape(self, declared: Array, shape: tuple[int, ...]) -> None:
+    def _check_shape(self, declared: Array, shape: tuple[int, ...], shown: tuple[Dimension, ...]) -> None:
         if len(shape) != len(declared.shape):
-            raise self._shape_error(declared, shape)
+            raise self._shape_error(declared, shown)
         for dimension, size in zip(declared.shape, shape, strict=True):
             if isinstance(dimension, int):
                 if size != dimension:
-                    raise self._shape_error(declared, shape)
+                    raise self._shape_error(declared, shown)
             elif dimension == ROWS:
                 self._rows = min(self._rows, size)
             elif dimension == ROWS_AND_ONE:
                 self._rows = min(self._rows, size - 1)
             elif self.sizes.setdefault(dimension, size) != size:
-                raise self._shape_error(declared, shape)
+                raise self._shape_error(declared, shown)
 
     def _shape_error(self, declared: Array, shape: tuple[Dimension, ...]) -> SignatureError:
         expected = [f"{name} = {self.sizes[name]}" if name in self.sizes else name for name in map(str, declared.shape)]

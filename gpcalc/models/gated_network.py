@@ -1,13 +1,16 @@
 """The NequIP-like network of SevenNet and Nequix: gated interaction blocks, a readout, scale and shift."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from torch import Tensor, nn
 
 from gpcalc.graph.graph import Graph
+from gpcalc.models.conventions import scalars
 from gpcalc.models.footprint import Footprint, footprint_of
 from gpcalc.nn.equivariant.interaction import Interaction, Readout
 from gpcalc.nn.equivariant.perceptron import Perceptron
+from gpcalc.nn.equivariant.stack import Stack, perceptron_readout
 
 
 class GatedNetwork(nn.Module):
@@ -53,6 +56,15 @@ class GatedNetwork(nn.Module):
             output = self.perceptron(output)
         numbers = graph.numbers[: graph.owned]
         return output[:, 0] * self.scale[numbers] + self.shift[numbers]
+
+    def stack(self) -> Stack:
+        """Return the same network as a list of layers."""
+        readout = self.readout
+        if self.perceptron is not None:
+            entry = [*readout.entry, readout.linear]
+            readout = perceptron_readout(entry, scalars(readout.linear.output_width), self.perceptron)
+        blocks = cast(list[Interaction], list(self.blocks))
+        return Stack(blocks, readouts={len(blocks) - 1: readout}, scale=self.scale, shift=self.shift)
 
     def footprint(self, fused: bool) -> Footprint:
         return footprint_of(self, fused)

@@ -7,14 +7,13 @@ from typing import Any
 from gpcalc.pool.html import numbers_table
 from gpcalc.pool.launchers.base import PoolShape
 from gpcalc.protocol.messages import Reply
-from gpcalc.runtime.meter import PHASES
+from gpcalc.runtime.meter import COLUMNS
 
-_TIME_COLUMNS = (*PHASES, "other")
 _NS_PER_DAY = 0.0864  # at one step of 1 fs per second: a day has 86,400 s
 
 
 def _no_seconds() -> dict[str, float]:
-    return dict.fromkeys(_TIME_COLUMNS, 0.0)
+    return dict.fromkeys(COLUMNS, 0.0)
 
 
 @dataclass
@@ -121,7 +120,7 @@ class Report:
 
     def _rows(self) -> list[list[str]]:
         """Return the table's cells: a header, and a row for each rank."""
-        rows = [["rank", "owned", "ghosts", "edges", "sent MB", "peak MB", *_TIME_COLUMNS]]
+        rows = [["rank", "owned", "ghosts", "edges", "sent MB", "peak MB", *COLUMNS]]
         for index, rank in enumerate(self.ranks):
             counts = [f"{count:,}" for count in (index, rank.owned, rank.ghosts, rank.edges)]
             megabytes = [f"{rank.bytes_exchanged / 1e6:.2f}", f"{rank.peak_memory / 1e6:.0f}"]

@@ -8,6 +8,7 @@ A request from the driver passes through these, from the outside in:
     state.py         RankState: what the rank keeps from one job to the next
     evaluator.py     Evaluator: adds up a list of terms over one graph
     terms.py         Term, a part of the energy: ModelTerm for a model, and D3Term for dispersion
+    planned_term.py  PlannedTerm: a built-in network, whose steps replay a plan
 
 Dynamics puts a loop around the evaluator:
 
@@ -18,7 +19,7 @@ The evaluator and the terms know nothing of messages or of the driver. These fil
 
     rendezvous.py    DriverStore: the ranks find each other through the driver
     device.py        opens the rank's CPU or GPU
-    loading.py       turns a model's bytes into a ModelTerm
+    loading.py       turns a model's bytes into a term
     memory.py        estimates the memory of a step
     contacts.py      finds atoms that are too close together
     refusal.py       Refusal: the exception by which all ranks give up a job together

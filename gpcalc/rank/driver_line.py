@@ -8,7 +8,7 @@ from typing import Any
 from gpcalc.protocol.channel import Channel
 from gpcalc.protocol.heartbeat import until_next_beat
 from gpcalc.protocol.messages import Heartbeat, Raised, Reply, Stop
-from gpcalc.runtime.meter import Meter
+from gpcalc.runtime.meter import TICKS, WAITING, Meter
 
 _TIMEOUT_BEFORE_START = 2.0  # seconds; the driver's own arrives with its first request
 
@@ -66,4 +66,5 @@ class DriverLine:
                 time.sleep(until_next_beat(now - self._busy_since, self.timeout, now))
                 with self._sending:
                     if self._busy.is_set():
-                        self._channel.send(Heartbeat(meter.ticks, meter.collectives, meter.waiting))
+                        ticks = int(meter.signs[TICKS])
+                        self._channel.send(Heartbeat(ticks, meter.collectives, waiting=bool(meter.signs[WAITING])))

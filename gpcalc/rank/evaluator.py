@@ -26,7 +26,7 @@ class Totals(NamedTuple):
     virials: np.ndarray  # [owned, 6], eV, in Voigt order
     virial: np.ndarray  # [6], the sum of `virials`
     edge_counts: np.ndarray  # [owned], int32: the edges that each atom receives
-    edges: Edges  # the graph's edges, which name atoms by their rows in the subdomain
+    edges: Edges  # the graph's edges, by local rows; they hold only until the next evaluation
 
 
 class Evaluator:
@@ -51,6 +51,7 @@ class Evaluator:
         self.elements = _common_elements(terms)
         self.info_keys = tuple(dict.fromkeys(key for term in terms for key in term.info_keys))
         self.geometry = make_geometry(self.cutoff, dtype, workspace)
+        self._farthest_term = [term.cutoff for term in terms].index(self.cutoff)
         self._skin = skin
         self._link = link
         self._workspace = workspace
@@ -109,18 +110,24 @@ class Evaluator:
         Raises:
             Refusal: If a model refuses the composition or the info.
         """
-        frame, edges = self._frame(positions, cell, info)
-        total = self.terms[0].evaluate(frame)
-        for term in self.terms[1:]:
-            total = total.plus(term.evaluate(frame))
+        frame = self._frame(positions, cell, info)
+        parts = [term.evaluate(frame) for term in self.terms]
+        energies, forces, virials, _ = parts[0]
+        for part in parts[1:]:
+            energies = energies + part.energies
+            forces = forces + part.forces
+            virials = virials + part.virials
 
+        edges = parts[self._farthest_term].edges
+        assert edges is not None
+        starts = edges.starts.cpu().numpy()
         order = self._given_order
         return Totals(
-            energies=total.energies[order],
-            forces=total.forces[order],
-            virials=total.virials[order],
-            virial=total.virials.sum(axis=0),
-            edge_counts=np.diff(frame.graph.host_starts).astype(np.int32)[order],
+            energies=energies.take(order),
+            forces=forces.take(order, axis=0),
+            virials=virials.take(order, axis=0),
+            virial=virials.sum(axis=0),
+            edge_counts=(starts[1:] - starts[:-1]).astype(np.int32).take(order),
             edges=edges,
         )
 
@@ -131,19 +138,16 @@ class Evaluator:
 
         `directions` and the result are [owned, directions, 3], in float64. The rest is as in `evaluate`.
         """
-        frame, _ = self._frame(positions, cell, info)
+        frame = self._frame(positions, cell, info)
         local_directions = directions[self.subdomain.order]
         products = self.terms[0].hessian_products(frame, local_directions)
         for term in self.terms[1:]:
             products += term.hessian_products(frame, local_directions)
         return products[self._given_order]
 
-    def _frame(self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any]) -> tuple[Frame, Edges]:
-        """Fetch the ghosts' positions, and build the graph of the edges that are within the cutoff."""
+    def _frame(self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any]) -> Frame:
         assert self._shard is not None, "there has been no rebuild"
-        self._workspace.arena.resize()
-        graph, edges = self._shard.graph(positions, cell, info)
-        return Frame(graph, self.cutoff, self._shard, positions), edges
+        return Frame(self.cutoff, self._shard, positions, cell, info)
 
 
 def _common_elements(terms: Sequence[Term]) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from gpcalc.graph.workspace import Workspace
 from gpcalc.models.contract import move
 from gpcalc.models.load import load_model
 from gpcalc.nn.fusable import Fusable
+from gpcalc.rank.planned_term import PlannedTerm
 from gpcalc.rank.terms import ModelTerm
 
 
@@ -22,6 +23,8 @@ def load_model_term(
     layers = [layer for layer in model.modules() if isinstance(layer, Fusable)]
     for layer in layers:
         layer.sealed = not source.is_module  # no code of the user's can reach a checkpoint's weights
+    if workspace.fused and not source.is_module and hasattr(model, "stack"):
+        return PlannedTerm(model, dtype, workspace, rank)
     if workspace.fused:
         _compile(layers, workspace, rank)
     return ModelTerm(model)
@@ -32,4 +35,4 @@ def _compile(layers: list[Fusable], workspace: Workspace, rank: int) -> None:
     for index in range(len(layers)):
         layer = layers[(index + rank) % len(layers)]
         layer.fused(workspace)
-        workspace.meter.ticks += 1  # the driver sees progress
+        workspace.meter.tick()  # the driver sees progress

@@ -87,9 +87,9 @@ def _serve(driver: DriverLine, meter: Meter) -> NoReturn:
 
 
 def _seconds_by_phase(meter: Meter, total: float) -> dict[str, float]:
-    """Return the meter's phases, with the time that none of them booked as "other"."""
+    """Return the meter's phases, with the time that none of them booked added to "other"."""
     unbooked = total - sum(meter.seconds.values())
-    return {**meter.seconds, "other": max(unbooked, 0)}
+    return {**meter.seconds, "other": meter.seconds["other"] + max(unbooked, 0)}
 
 
 def _collect_warnings() -> list[str]:

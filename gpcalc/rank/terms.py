@@ -6,6 +6,7 @@ Per-atom arrays here are in local order, which is the order of the graph's owned
 import dataclasses
 import pickle
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gpcalc.errors import InputError
+from gpcalc.graph.geometry import Edges
 from gpcalc.graph.graph import Graph
 from gpcalc.graph.shard import Shard
 from gpcalc.models.contract import known_elements, owned_energies
@@ -27,11 +29,22 @@ _LARGEST_DISPLACEMENT = 1e-5  # Å, of any coordinate in a central difference
 class Frame:
     """One rank's view of the structure at one set of positions. Every term gets the same frame."""
 
-    graph: Graph
     cutoff: float  # Å; the graph has every edge that is shorter
-    shard: Shard  # what made the graph
+    shard: Shard
     positions: np.ndarray  # [owned, 3], Å, as the shard takes them: not in local order
+    cell: np.ndarray  # [3, 3], Å
+    info: dict[str, Any]
     chain_is_used: bool = False
+
+    @cached_property
+    def graph_and_edges(self) -> tuple[Graph, Edges]:
+        """They are made when a term first asks, since a plan finds its own edges. Every rank must ask."""
+        self.shard.workspace.arena.resize()
+        return self.shard.graph(self.positions, self.cell, self.info)
+
+    @property
+    def graph(self) -> Graph:
+        return self.graph_and_edges[0]
 
     def graph_for_a_pass(self) -> Graph:
         """Return the graph with a chain that no forward pass has used yet.
@@ -46,14 +59,12 @@ class Frame:
 
 
 class Contribution(NamedTuple):
-    """What one term gives the owned atoms, in float64."""
+    """What one term gives the owned atoms, in float64. The term's next evaluation may overwrite it."""
 
     energies: np.ndarray  # [owned], eV
     forces: np.ndarray  # [owned, 3], eV/Å
     virials: np.ndarray  # [owned, 6], eV, in Voigt order
-
-    def plus(self, other: "Contribution") -> "Contribution":
-        return Contribution(self.energies + other.energies, self.forces + other.forces, self.virials + other.virials)
+    edges: Edges | None = None  # at least those within the term's cutoff, if it has one
 
 
 class HeldBytes(NamedTuple):
@@ -98,7 +109,8 @@ class ModelTerm:
         energies = owned_energies(self._model, graph)
         (grad_vectors,) = graph.chain.gradient(energies.sum(), [graph.vectors])
         forces, virials = _forces_and_virials(frame.shard, graph, grad_vectors)
-        return Contribution(energies.detach().double().cpu().numpy(), forces, virials)
+        _, edges = frame.graph_and_edges
+        return Contribution(energies.detach().double().cpu().numpy(), forces, virials, edges)
 
     def hessian_products(self, frame: Frame, directions: np.ndarray) -> np.ndarray:
         """Differentiate the model twice.
@@ -200,7 +212,7 @@ class D3Term:
             direction = directions[:, index]
             # All ranks must move their atoms by the same multiple of the direction.
             largest_here = torch.tensor(abs(direction).max(initial=0))
-            largest = float(frame.graph.halo.link.all_gather(largest_here).max())
+            largest = float(frame.shard.halo.link.all_gather(largest_here).max())
             scale = _LARGEST_DISPLACEMENT / (largest or 1)
             ahead = self._displaced(frame, scale * direction)
             behind = self._displaced(frame, -scale * direction)
@@ -212,8 +224,8 @@ class D3Term:
 
     def _displaced(self, frame: Frame, displacements: np.ndarray | float) -> Contribution:
         """Evaluate the term with the owned atoms moved by `displacements`, in Å."""
-        graph = frame.graph
-        lattice, positions, _ = frame.shard.unwrapped(frame.positions, graph.cell)
-        numbers = frame.shard.subdomain.numbers[: graph.owned]
-        rows = self._dispersion(lattice, positions + displacements, numbers, graph.composition)
+        shard = frame.shard
+        lattice, positions, _ = shard.unwrapped(frame.positions, frame.cell)
+        numbers = shard.subdomain.numbers[: len(positions)]
+        rows = self._dispersion(lattice, positions + displacements, numbers, shard.composition)
         return Contribution(energies=rows[:, 0], forces=rows[:, 1:4], virials=rows[:, 4:])

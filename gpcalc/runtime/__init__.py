@@ -3,8 +3,8 @@
 For computing:
     alignment.py  Arrays that start on a cache line or on a page.
     arena.py      Memory for a step's large arrays, which is kept between steps.
-    team.py       The compute threads of one rank, each with its scratch memory.
-    mailboxes.py  An all-to-all between the ranks of one machine, through files in memory.
+    team.py       The compute threads of one rank, and their scratch memory.
+    mailboxes.py  The files in memory through which the ranks of one machine exchange their data.
     meter.py      Where a rank's time goes, and how much memory it has used.
 
 For files:

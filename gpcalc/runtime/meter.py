@@ -8,8 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 # The names under which time is booked, in the order of a report's columns.
 PHASES = ("neighbours", "kernels", "dense", "dispersion", "exchange", "waiting")
+COLUMNS = (*PHASES, "other")
+
+# The signs of progress, as places in an array that native code writes too.
+TICKS = 0  # goes up whenever a piece of work is finished
+WAITING = 1  # whether the rank is waiting for other ranks at this moment
+SIGNS = 2
 
 
 class Meter:
@@ -21,9 +29,11 @@ class Meter:
         self.bytes_sent = 0
         self.collectives = 0  # how many have been started
 
-        # Signs of progress:
-        self.ticks = 0  # goes up whenever a piece of work is finished
-        self.waiting = False  # whether the rank is waiting for other ranks at this moment
+        self.signs = np.zeros(SIGNS, np.int64)
+
+    def tick(self) -> None:
+        """Note that a piece of work is finished."""
+        self.signs[TICKS] += 1
 
     def reset(self) -> None:
         """Start the counts of a new request."""
@@ -36,14 +46,14 @@ class Meter:
         """Book the time of a block under `name`, less any time that phases inside the block have booked."""
         started = time.perf_counter()
         booked_before = sum(self.seconds.values())
-        self.waiting = name == "waiting"
+        self.signs[WAITING] = name == "waiting"
         try:
             yield
         finally:
-            self.waiting = False
+            self.signs[WAITING] = False
             booked_inside = sum(self.seconds.values()) - booked_before
             self.seconds[name] += time.perf_counter() - started - booked_inside
-            self.ticks += 1
+            self.tick()
 
 
 def peak_memory() -> int:

@@ -12,12 +12,13 @@ What carries the data depends on where it lies, and on what the rank has been gi
     the host            no post           gloo                     gloo
 
 Without a device group, a GPU's tensor is copied to the host, and the result is copied back. A rank that is alone has
-nobody to send to, and only copies.
+nobody to send to, and only copies. In an all-to-all, a rank waits only for those with which it really trades rows.
 """
 
+import contextlib
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -26,11 +27,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gpcalc.errors import InputError
-from gpcalc.runtime.mailboxes import Post
+from gpcalc.kernels.cpu.launch import Kernel
 from gpcalc.runtime.meter import Meter
+from gpcalc.transport.post import Post
 
 # Waits until a collective that has been started is finished.
 Wait = Callable[[], None]
+
+
+_PAIR_TAG = 0x6770  # keeps gpcalc's messages apart from any that the user sends through the same group
 
 
 class LinkError(RuntimeError):
@@ -79,20 +84,21 @@ class Link:
             received.copy_(sent)
             return _nothing_to_wait_for
 
-        self._record("all-to-all", sent.shape[1:], sent)
+        tag = _tag("all-to-all", sent.shape[1:], sent.dtype)
+        self.record(tag, sent.nbytes)
         with self.meter.phase("exchange"):
             group, outgoing = self._route(sent)
             through_host = received.device != outgoing.device
             incoming = torch.empty_like(received, device="cpu") if through_host else received
 
             # The rows travel as bytes, since gloo knows only some dtypes.
-            bytes_per_row = math.prod(sent.shape[1:]) * sent.element_size()
             arrived = self._start_bytes(
                 group,
                 sent=_as_bytes(outgoing),
-                send_sizes=[count * bytes_per_row for count in send_counts],
+                send_sizes=_sizes(sent, send_counts),
                 received=_as_bytes(incoming),
-                receive_sizes=[count * bytes_per_row for count in receive_counts],
+                receive_sizes=_sizes(sent, receive_counts),
+                tag=tag,
             )
 
         def wait() -> None:
@@ -102,6 +108,10 @@ class Link:
                 received.copy_(incoming)
 
         return wait
+
+    def copies_at_once(self, device: torch.device) -> bool:
+        """Whether an all-to-all's start takes all that is sent, and only its wait touches what is received."""
+        return self.post is not None and (device.type == "cpu" or self.device_group is None)
 
     def _route(self, values: Tensor) -> tuple[dist.ProcessGroup | None, Tensor]:
         """Choose the group that carries `values`. Return it, and the values on the device where it needs them."""
@@ -116,16 +126,35 @@ class Link:
         send_sizes: list[int],
         received: Tensor,
         receive_sizes: list[int],
+        tag: int,
     ) -> Wait:
         """Start an all-to-all of flat tensors of bytes, by the mailboxes if they can stand in for `group`."""
-        if self.post is not None and group is not self.device_group:
-            sent_memory = sent.numpy().data
-            received_memory = received.numpy().data
-            return self.post.start(sent_memory, send_sizes, received_memory, receive_sizes, tag=self.signature)
-        work = dist.all_to_all_single(
-            received, sent, output_split_sizes=receive_sizes, input_split_sizes=send_sizes, group=group, async_op=True
-        )
-        return partial(_finish, work)
+        if not sent.is_cpu:
+            work = dist.all_to_all_single(received, sent, receive_sizes, send_sizes, group=group, async_op=True)
+            return partial(_finish, work)
+        if self.post is None:
+            return self._start_pairwise(sent, send_sizes, received, receive_sizes)
+
+        post = self.post
+        post.sending(sent, send_sizes, tag)(0, 1)
+
+        def wait() -> None:
+            post.receiving(received, receive_sizes, tag)(0, 1)
+            post.check()
+
+        return wait
+
+    def _start_pairwise(self, sent: Tensor, send_sizes: list[int], received: Tensor, receive_sizes: list[int]) -> Wait:
+        """Gloo's own all-to-all would send an empty message to every other rank, and wait for one from each."""
+        assert self._group is not None
+        outgoing = sent.split(send_sizes)
+        incoming = received.split(receive_sizes)
+        incoming[self.rank].copy_(outgoing[self.rank])
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        with _as_link_error():
+            works = [self._group.recv([incoming[rank]], rank, _PAIR_TAG) for rank in others if receive_sizes[rank]]
+            works += [self._group.send([outgoing[rank]], rank, _PAIR_TAG) for rank in others if send_sizes[rank]]
+        return partial(_finish, *works)
 
     def exchange(self, sent: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
         """Carry out a whole all-to-all, and return the rows received. See `start_all_to_all`."""
@@ -180,31 +209,83 @@ class Link:
         total = values.clone(memory_format=torch.contiguous_format)
         if self._group is None:
             return total
-        self._record("sum", total.shape, total)
+        self.record(_tag("sum", total.shape, total.dtype), total.nbytes)
         group, total = self._route(total)
         work = dist.all_reduce(total, group=group, async_op=True)
         with self.meter.phase("waiting"):
             _finish(work)
         return total.to(values.device)
 
-    def _record(self, kind: str, shape: torch.Size, sent: Tensor) -> None:
-        """Add a collective to the signature and the meter. `shape` is the part of its shape that all ranks share."""
-        description = repr((kind, shape, sent.dtype))
-        self.signature = zlib.crc32(description.encode(), self.signature)
+    def record(self, tag: int, bytes_sent: int) -> None:
+        """Add a collective to the signature and the meter."""
+        self.signature = zlib.crc32(tag.to_bytes(4), self.signature)
         self.meter.collectives += 1
-        self.meter.bytes_sent += sent.nbytes
+        self.meter.bytes_sent += bytes_sent
+
+
+class AllToAll:
+    """An all-to-all that a plan repeats with the same tensors. The arguments are those of `Link.start_all_to_all`.
+
+    Each time, either call `start` and `finish`. Or, if the link has a post, call `record` and run the two kernels.
+    """
+
+    def __init__(
+        self, link: Link, sent: Tensor, send_counts: Sequence[int], received: Tensor, receive_counts: Sequence[int]
+    ) -> None:
+        self._link = link
+        self._sent = sent
+        self._send_counts = send_counts
+        self._received = received
+        self._receive_counts = receive_counts
+        self._tag = _tag("all-to-all", sent.shape[1:], sent.dtype)
+        self._wait: Wait = _nothing_to_wait_for
+        self.record = partial(link.record, self._tag, sent.nbytes)
+
+    def start(self) -> None:
+        self._wait = self._link.start_all_to_all(self._sent, self._send_counts, self._received, self._receive_counts)
+
+    def finish(self) -> None:
+        self._wait()
+        self._wait = _nothing_to_wait_for  # the old one may hold copies of the tensors
+
+    def sending_kernel(self) -> Kernel:
+        assert self._link.post is not None
+        return self._link.post.sending(_as_bytes(self._sent), _sizes(self._sent, self._send_counts), self._tag)
+
+    def receiving_kernel(self) -> Kernel:
+        assert self._link.post is not None
+        sizes = _sizes(self._received, self._receive_counts)
+        return self._link.post.receiving(_as_bytes(self._received), sizes, self._tag)
+
+
+def _tag(kind: str, shape: Sequence[int], dtype: torch.dtype) -> int:
+    """A checksum of what all ranks must agree on. `shape` is the part of the collective's shape that they share."""
+    return zlib.crc32(repr((kind, tuple(shape), dtype)).encode())
+
+
+def _sizes(rows: Tensor, counts: Sequence[int]) -> list[int]:
+    """The bytes in so many of a tensor's rows."""
+    bytes_per_row = math.prod(rows.shape[1:]) * rows.element_size()
+    return [count * bytes_per_row for count in counts]
 
 
 def _nothing_to_wait_for() -> None:
     """The wait of a rank that is alone."""
 
 
-def _finish(work: dist.Work) -> None:
-    """Wait for one of torch's collectives, and raise its failure as a LinkError."""
+@contextlib.contextmanager
+def _as_link_error() -> Iterator[None]:
     try:
-        work.wait()
+        yield
     except RuntimeError as error:
         raise LinkError(str(error)) from error
+
+
+def _finish(*works: dist.Work) -> None:
+    """Wait for some of torch's collectives."""
+    with _as_link_error():
+        for work in works:
+            work.wait()
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -136,8 +136,8 @@ def test_the_report(pooled):
     assert sum(rank["owned"] for rank in report["ranks"]) == len(atoms)
     assert sum(rank["edges"] for rank in report["ranks"]) == len(brute_force_edges(atoms, 5.0)[0])
     ghosts = sum(rank["ghosts"] for rank in report["ranks"])
-    # For each ghost: 480 features there and back in four layers, then a position and its wraps, a force and a virial.
-    assert sum(rank["bytes_exchanged"] for rank in report["ranks"]) == ghosts * (2 * 4 * 480 * 4 + (6 + 9) * 8)
+    # For each ghost: 480 features there and back in four layers, then a position, a force and a virial.
+    assert sum(rank["bytes_exchanged"] for rank in report["ranks"]) == ghosts * (2 * 4 * 480 * 4 + (3 + 9) * 8)
     for rank in report["ranks"]:
         assert rank["peak_memory"] > 1e8
         assert all(rank["seconds"][phase] > 0 for phase in ("neighbours", "kernels", "dense", "exchange", "waiting"))

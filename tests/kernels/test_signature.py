@@ -15,7 +15,6 @@ from gpcalc.kernels.irreps import parse_irreps
 from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.kernels.ops.pairs import PairSum
 from gpcalc.kernels.signature import ROWS, Signature, SignatureError, TileBuffer
-from gpcalc.runtime.team import Scratch
 
 MATRIX = np.arange(6.0).reshape(2, 3)
 
@@ -90,18 +89,10 @@ def test_a_kernel_with_a_list_on_its_stack_takes_no_more_rows_than_fit():
         kernel(0, rows)
 
 
-def test_a_tile_buffer_hands_a_tile_from_one_launch_to_the_next():
-    inputs, outputs = np.arange(10.0).reshape(5, 2), torch.zeros(5, 2, dtype=torch.float64)
-    between, scratch = TileBuffer("between", (ROWS, 3), "float64"), Scratch()
-    first = product(MATRIX).bind(inputs=inputs, outputs=between)
-    second = product(MATRIX.T).bind(inputs=between, outputs=outputs)
-    first(2, 2, scratch)
-    second(2, 2, scratch)
-    expected = np.zeros((5, 2))
-    expected[2:4] = inputs[2:4] @ MATRIX @ MATRIX.T
-    assert np.array_equal(outputs, expected)
-    with pytest.raises(SignatureError, match="has tile buffers, but no scratch memory"):
-        first(2, 2)
+def test_a_tile_buffer_is_checked_too_and_needs_a_plan():
+    between = TileBuffer("between", (ROWS, 3), "float64")
+    with pytest.raises(SignatureError, match="has tile buffers, which exist only in a plan"):
+        product(MATRIX).bind(inputs=np.ones((5, 2)), outputs=between)(2, 2)
     with pytest.raises(SignatureError, match=r"needs inputs of shape \[rows, 2\], but got \[rows, 3\]"):
         product(MATRIX).bind(inputs=between)
 

@@ -1,17 +1,22 @@
 """The CPU's back end, as `backends.base.Backend` declares it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 
-from gpcalc.backends.base import Action, PairKernels, Search, TileConvolution, TileOperation
+from gpcalc.backends.base import PairKernels, Replay, Search, TileConvolution, TileOperation
+from gpcalc.backends.chores import Chore
 from gpcalc.backends.cpu.attention import CpuAttention
+from gpcalc.backends.cpu.chores import chore_action
 from gpcalc.backends.cpu.convolution import CpuConvolution
 from gpcalc.backends.cpu.geometry import CpuGeometry
 from gpcalc.backends.cpu.operations import OPERATIONS, CpuLinear
 from gpcalc.backends.cpu.pair_sums import pair_kernels
+from gpcalc.backends.cpu.replay import CpuReplay
 from gpcalc.backends.cpu.search import make_search
-from gpcalc.backends.cpu.sweeps import sweep_atoms
+from gpcalc.backends.placement import Placement
+from gpcalc.backends.plan import Action, Plan
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.geometry import Geometry
 from gpcalc.graph.graph import Graph
@@ -40,8 +45,11 @@ class CpuBackend:
     ) -> TileConvolution:
         return CpuConvolution(spec, radial, limits, to_features)
 
-    def sweep_atoms(self, graph: Graph, actions: Sequence[Action]) -> None:
-        sweep_atoms(graph, actions)
+    def chore(self, phase: str, chore: Chore, *constants: Hashable, **arrays: Any) -> Action:
+        return chore_action(phase, chore, constants, arrays)
+
+    def compile(self, plan: Plan, placement: Placement) -> Replay:
+        return CpuReplay(plan, placement)
 
     def attention(self, graph: Graph, inputs: AttentionInputs) -> FusedAttention:
         return CpuAttention(graph, inputs)

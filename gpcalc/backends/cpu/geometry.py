@@ -1,4 +1,4 @@
-"""The two ends of a step on the CPU, each as one launch of a kernel."""
+"""The two ends of a step under autograd on the CPU, each as one launch of a kernel."""
 
 import numpy as np
 import torch
@@ -22,13 +22,13 @@ class CpuGeometry:
         self._select = load_kernel(generate_select, dtype_name(dtype)).bind(squared_cutoff=np.array([cutoff**2]))
         self._spread = load_kernel(generate_spread, dtype_name(dtype))
 
-    def select(self, subdomain: Subdomain, site_positions: np.ndarray, positions: np.ndarray) -> Edges:
+    def select(self, subdomain: Subdomain, site_positions: np.ndarray, positions: np.ndarray) -> tuple[Edges, Tensor]:
         empty = self._workspace.empty
         owned = subdomain.plan.owned
         candidates = len(subdomain.edge_sites)
+        sites = empty((candidates,), torch.int32)
         room = Edges(
             starts=empty((owned + 1,), torch.int64),
-            sites=empty((candidates,), torch.int32),
             senders=empty((candidates,), torch.int32),
             vectors=empty((candidates, 3), self._dtype),
             shortest=empty((owned,), torch.float64),
@@ -40,14 +40,14 @@ class CpuGeometry:
             site_positions=site_positions,
             positions=positions,
             edge_starts=room.starts,
-            edge_sites=room.sites,
+            edge_sites=sites,
             senders=room.senders,
             vectors=room.vectors,
             shortest=room.shortest,
         )
         select(0, owned)
         kept = int(room.starts[-1])
-        return room._replace(sites=room.sites[:kept], senders=room.senders[:kept], vectors=room.vectors[:kept])
+        return room._replace(senders=room.senders[:kept], vectors=room.vectors[:kept]), sites[:kept]
 
     def spread(self, graph: Graph, grad_vectors: Tensor) -> Tensor:
         rows = self._workspace.empty((len(graph.ids), FORCE_AND_VIRIAL_COLUMNS), torch.float64).zero_()

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.backends.base import Action, AtomArrays, Rows, TileOperation
-from gpcalc.backends.cpu.sweeps import launch_action
+from gpcalc.backends.base import AtomArrays, TileOperation
+from gpcalc.backends.plan import Action, Rows
 from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.kernels.cpu.compiler import load_kernel, vector_lanes
 from gpcalc.kernels.cpu.contraction import generate_contraction, generate_contraction_reverse, pack_coefficients
@@ -48,8 +48,8 @@ class CpuLinear:
 
     def _action(self, kernel: Kernel, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
         if self._by_element:
-            return launch_action("dense", kernel.bind(inputs=inputs, outputs=outputs, numbers=atoms.graph.numbers))
-        return launch_action("dense", kernel.bind(inputs=inputs, outputs=outputs))
+            return Action("dense", kernel, {"inputs": inputs, "outputs": outputs, "numbers": atoms.graph.numbers})
+        return Action("dense", kernel, {"inputs": inputs, "outputs": outputs})
 
     def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
         return self._action(self._forward, atoms, inputs, outputs)
@@ -68,11 +68,11 @@ class _KernelPair:
         self._reverse = reverse
 
     def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
-        return launch_action("dense", self._forward.bind(inputs=inputs, outputs=outputs))
+        return Action("dense", self._forward, {"inputs": inputs, "outputs": outputs})
 
     def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
-        kernel = self._reverse.bind(inputs=inputs, grad_outputs=grad_outputs, grad_inputs=grad_inputs)
-        return launch_action("dense", kernel)
+        arrays = {"inputs": inputs, "grad_outputs": grad_outputs, "grad_inputs": grad_inputs}
+        return Action("dense", self._reverse, arrays)
 
 
 def _gate(gate: Gate, dtype: str) -> TileOperation:
@@ -115,22 +115,20 @@ class _CpuContraction:
 
     def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
         self._meet(atoms.graph.composition)
-        kernel = self._forward.bind(
-            numbers=atoms.graph.numbers, inputs=inputs, multipliers=atoms.multipliers, outputs=outputs
-        )
-        return launch_action("kernels", kernel)
+        arrays = {"numbers": atoms.graph.numbers, "inputs": inputs, "multipliers": atoms.multipliers}
+        return Action("kernels", self._forward, arrays | {"outputs": outputs})
 
     def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
         self._meet(atoms.graph.composition)
-        kernel = self._reverse.bind(
-            numbers=atoms.graph.numbers,
-            inputs=inputs,
-            multipliers=atoms.multipliers,
-            grad_outputs=grad_outputs,
-            grad_inputs=grad_inputs,
-            grad_multipliers=atoms.grad_multipliers,
-        )
-        return launch_action("kernels", kernel)
+        arrays = {
+            "numbers": atoms.graph.numbers,
+            "inputs": inputs,
+            "multipliers": atoms.multipliers,
+            "grad_outputs": grad_outputs,
+            "grad_inputs": grad_inputs,
+            "grad_multipliers": atoms.grad_multipliers,
+        }
+        return Action("kernels", self._reverse, arrays)
 
 
 # By the exact class of an operation, since a subclass may compute something else. Each takes it and the dtype.

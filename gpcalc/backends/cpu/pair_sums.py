@@ -10,7 +10,7 @@ from gpcalc.graph.workspace import Workspace
 from gpcalc.kernels.cpu.compiler import load_kernel, vector_lanes
 from gpcalc.kernels.cpu.pairs import generate_pair_sum
 from gpcalc.kernels.ops.pairs import PairSum
-from gpcalc.runtime.team import Member, Team
+from gpcalc.runtime.team import Team
 
 _BATCH_PER_THREAD = 1 << 10
 
@@ -24,7 +24,7 @@ def _sum(team: Team, spec: PairSum, operands: PairOperands) -> Tensor:
     results = operands.zero_results(spec)
     kernel = load_kernel(generate_pair_sum, "float64", spec).bind(results=results, **operands._asdict())
 
-    def work(member: Member, groups: range) -> None:
+    def work(groups: range) -> None:
         kernel(groups.start, len(groups))
 
     team.run(work, team.split(range(len(results)), grain=2, longest=len(results)))

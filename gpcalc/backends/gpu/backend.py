@@ -1,17 +1,22 @@
 """The GPU's back end, as `backends.base.Backend` declares it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 
-from gpcalc.backends.base import Action, PairKernels, Search, TileConvolution, TileOperation
+from gpcalc.backends.base import PairKernels, Replay, Search, TileConvolution, TileOperation
+from gpcalc.backends.chores import Chore
 from gpcalc.backends.gpu.attention import checked_attention
+from gpcalc.backends.gpu.chores import chore_action
 from gpcalc.backends.gpu.convolution import GpuConvolution
 from gpcalc.backends.gpu.geometry import make_geometry
 from gpcalc.backends.gpu.operations import OPERATIONS, GpuLinear
 from gpcalc.backends.gpu.pair_sums import pair_kernels
+from gpcalc.backends.gpu.replay import GpuReplay
 from gpcalc.backends.gpu.search import make_search
-from gpcalc.backends.gpu.sweeps import sweep_atoms
+from gpcalc.backends.placement import Placement
+from gpcalc.backends.plan import Action, Plan
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.geometry import Geometry
 from gpcalc.graph.graph import Graph
@@ -40,8 +45,11 @@ class GpuBackend:
     ) -> TileConvolution:
         return GpuConvolution(spec, radial, limits, to_features)
 
-    def sweep_atoms(self, graph: Graph, actions: Sequence[Action]) -> None:
-        sweep_atoms(graph, actions)
+    def chore(self, phase: str, chore: Chore, *constants: Hashable, **arrays: Any) -> Action:
+        return chore_action(phase, chore, constants, arrays)
+
+    def compile(self, plan: Plan, placement: Placement) -> Replay:
+        return GpuReplay(plan, placement)
 
     def attention(self, graph: Graph, inputs: AttentionInputs) -> FusedAttention:
         return checked_attention(graph, inputs)

@@ -1,7 +1,7 @@
 """The convolution on a GPU. It runs on Triton kernels, or in plain torch where those fail their check."""
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.backends.base import Action, Senders, Sweep
+from gpcalc.backends.base import GraphArrays, Senders
 from gpcalc.backends.gpu.selfcheck import checked, sample
-from gpcalc.backends.gpu.sweeps import GpuTile, run_tiles
+from gpcalc.backends.plan import Action, Array, Tile
 from gpcalc.backends.radial_tables import RadialTables
-from gpcalc.graph.graph import Graph
 from gpcalc.kernels.gpu.compiler import load_kernel
 from gpcalc.kernels.gpu.convolution import Record, generate_convolution, generate_convolution_reverse, generate_records
 from gpcalc.kernels.gpu.source import WARP
@@ -30,24 +29,31 @@ _PLAIN_TILE = 256  # receivers; the plain form keeps every edge's message
 _TRIAL_DEGREES = (2, 0, 1, 2)  # how many edges each receiver of the check has
 
 
+class _Senders(NamedTuple):
+    """As `Senders`, with their memory."""
+
+    rows: Tensor
+    numbers: Tensor
+    features: Tensor
+
+
 class _Receivers(NamedTuple):
     """Consecutive receivers. The arrays of edges and senders stay those of the whole graph."""
 
     starts: Tensor  # [receivers + 1]
-    host_starts: np.ndarray  # the same on the host
+    bounds: np.ndarray  # on the host: the starts of a list in which every receiver has at least its edges
     numbers: Tensor  # [receivers]
-    senders: Senders
+    senders: _Senders
     vectors: Tensor
 
     def part(self, rows: slice) -> "_Receivers":
-        bounds = slice(rows.start, rows.stop + 1)
-        return self._replace(
-            starts=self.starts[bounds], host_starts=self.host_starts[bounds], numbers=self.numbers[rows]
-        )
+        and_one = slice(rows.start, rows.stop + 1)
+        return self._replace(starts=self.starts[and_one], bounds=self.bounds[and_one], numbers=self.numbers[rows])
 
     @property
     def edges(self) -> slice:
-        return slice(int(self.host_starts[0]), int(self.host_starts[-1]))
+        """This waits for the device, so only the plain form asks for it."""
+        return slice(int(self.starts[0]), int(self.starts[-1]))
 
 
 class _Form(Protocol):
@@ -73,7 +79,7 @@ class _Kernels:
     def _edge_arrays(self, receivers: _Receivers, reverse: bool) -> dict[str, Tensor]:
         """Write the records, and return the arguments that both directions have."""
         description = self._spec.max_degree, self._order, reverse
-        edge_count = receivers.edges.stop - receivers.edges.start
+        edge_count = max(int(receivers.bounds[-1] - receivers.bounds[0]), 1)
         edges = {
             "edge_starts": receivers.starts,
             "senders": receivers.senders.rows,
@@ -174,7 +180,7 @@ class GpuConvolution:
         vectors = torch.nn.functional.normalize(sample(like, edges, 3, seed=0)) * on_device(lengths[:, None])
         numbers = on_device(np.resize(elements, atoms))
         features = sample(like, atoms, width(self._spec.inputs), seed=1)
-        senders = Senders(on_device(np.resize(np.array([2, 1, 2], np.int32), edges)), numbers, features)
+        senders = _Senders(on_device(np.resize(np.array([2, 1, 2], np.int32), edges)), numbers, features)
         receivers = _Receivers(on_device(starts), starts, numbers, senders, vectors)
 
         messages = features.new_empty(atoms, width(self._spec.messages))
@@ -185,30 +191,42 @@ class GpuConvolution:
         form.reverse(receivers, grad_messages, grad_vectors, grad_features if self._to_features else None)
         return [messages, grad_vectors, grad_features]
 
-    def forward(
-        self, graph: Graph, senders: Senders, vectors: Tensor, messages: TileBuffer, later_actions: Sequence[Action]
-    ) -> Sweep:
-        everyone = _Receivers(graph.edge_starts, graph.host_starts, graph.numbers, senders, vectors)
+    @staticmethod
+    def _edge_arrays(graph: GraphArrays, senders: Senders) -> dict[str, Array]:
+        return {
+            "edge_starts": graph.edge_starts,
+            "sender_rows": senders.rows,
+            "sender_numbers": senders.numbers,
+            "features": senders.features,
+            "vectors": graph.vectors,
+        }
 
-        def run(tile: GpuTile) -> None:
-            self._form(graph.composition).forward(everyone.part(tile.atoms), tile.of(messages))
+    @staticmethod
+    def _receivers(graph: GraphArrays, tile: Tile, arrays: dict[str, Tensor]) -> _Receivers:
+        senders = _Senders(arrays["sender_rows"], arrays["sender_numbers"], arrays["features"])
+        everyone = _Receivers(arrays["edge_starts"], graph.edge_bounds, graph.numbers, senders, arrays["vectors"])
+        return everyone.part(tile.rows)
 
-        return partial(run_tiles, graph, [Action("kernels", run), *later_actions])
+    def forward(self, graph: GraphArrays, senders: Senders, messages: TileBuffer) -> Action:
+        form = self._form(graph.composition)
+
+        def run(tile: Tile, **arrays: Tensor) -> None:
+            form.forward(self._receivers(graph, tile, arrays), tile.of(messages))
+
+        return Action("kernels", run, self._edge_arrays(graph, senders))
 
     def reverse(
         self,
-        graph: Graph,
+        graph: GraphArrays,
         senders: Senders,
-        vectors: Tensor,
-        earlier_actions: Sequence[Action],
         grad_messages: TileBuffer,
-        grad_vectors: Tensor,
-        grad_features: Tensor | None,
-    ) -> Sweep:
-        everyone = _Receivers(graph.edge_starts, graph.host_starts, graph.numbers, senders, vectors)
+        grad_vectors: Array,
+        grad_features: Array | None,
+    ) -> Action:
+        form = self._form(graph.composition)
 
-        def run(tile: GpuTile) -> None:
-            form = self._form(graph.composition)
-            form.reverse(everyone.part(tile.atoms), tile.of(grad_messages), grad_vectors, grad_features)
+        def run(tile: Tile, grad_vectors: Tensor, grad_features: Tensor | None, **arrays: Tensor) -> None:
+            form.reverse(self._receivers(graph, tile, arrays), tile.of(grad_messages), grad_vectors, grad_features)
 
-        return partial(run_tiles, graph, [*earlier_actions, Action("kernels", run)])
+        gradients = {"grad_vectors": grad_vectors, "grad_features": grad_features}
+        return Action("kernels", run, gradients | self._edge_arrays(graph, senders))

@@ -10,8 +10,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gpcalc.backends.base import Action, AtomArrays, Rows, Tile, TileOperation
+from gpcalc.backends.base import AtomArrays, TileOperation
 from gpcalc.backends.gpu.selfcheck import checked, sample
+from gpcalc.backends.plan import Action, Rows, Tile
 from gpcalc.kernels.gpu.compiler import Generator, load_kernel
 from gpcalc.kernels.gpu.contraction import generate_contraction, generate_contraction_reverse
 from gpcalc.kernels.irreps import SCALAR
@@ -40,7 +41,7 @@ class _Matrices:
         self._slots = slots
         self._accumulate = accumulate
 
-    def run(self, atoms: AtomArrays, inputs: Rows, outputs: Rows, tile: Tile) -> None:
+    def run(self, atoms: AtomArrays, tile: Tile, inputs: Tensor, outputs: Tensor) -> None:
         """A map that depends on the element costs one product for each element present, and gathers no matrices."""
         results = tile.of(outputs)
         if not self._accumulate:
@@ -76,10 +77,10 @@ class GpuLinear:
         self._reverse = _Matrices(linear.spec.transposed, transposes, None, slots, accumulate=add_to_gradient)
 
     def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
-        return Action("dense", partial(self._forward.run, atoms, inputs, outputs))
+        return Action("dense", partial(self._forward.run, atoms), {"inputs": inputs, "outputs": outputs})
 
     def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
-        return Action("dense", partial(self._reverse.run, atoms, grad_outputs, grad_inputs))
+        return Action("dense", partial(self._reverse.run, atoms), {"inputs": grad_outputs, "outputs": grad_inputs})
 
 
 class _Polynomial(Protocol):
@@ -154,26 +155,25 @@ class _GpuContraction:
     def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
         polynomial = self._polynomial()
 
-        def run(tile: Tile) -> None:
-            assert atoms.multipliers is not None
-            multiplied = tile.of(inputs) * tile.of(atoms.multipliers)[:, None]
+        def run(tile: Tile, inputs: Tensor, multipliers: Tensor, outputs: Tensor) -> None:
+            multiplied = tile.of(inputs) * tile.of(multipliers)[:, None]
             polynomial.forward(multiplied, tile.of(atoms.graph.numbers), tile.of(outputs))
 
-        return Action("kernels", run)
+        return Action("kernels", run, {"inputs": inputs, "multipliers": atoms.multipliers, "outputs": outputs})
 
     def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
         polynomial = self._polynomial()
 
-        def run(tile: Tile) -> None:
-            assert atoms.multipliers is not None and atoms.grad_multipliers is not None
-            rows = tile.of(inputs)
-            multipliers = tile.of(atoms.multipliers)[:, None]
+        def run(tile: Tile, **arrays: Tensor) -> None:
+            rows = tile.of(arrays["inputs"])
+            multipliers = tile.of(arrays["multipliers"])[:, None]
             numbers = tile.of(atoms.graph.numbers)
-            grad_multiplied = polynomial.reverse(rows * multipliers, numbers, tile.of(grad_outputs))
-            tile.of(atoms.grad_multipliers).add_((grad_multiplied * rows).sum(dim=1))
-            torch.mul(grad_multiplied, multipliers, out=tile.of(grad_inputs))
+            grad_multiplied = polynomial.reverse(rows * multipliers, numbers, tile.of(arrays["grad_outputs"]))
+            tile.of(arrays["grad_multipliers"]).add_((grad_multiplied * rows).sum(dim=1))
+            torch.mul(grad_multiplied, multipliers, out=tile.of(arrays["grad_inputs"]))
 
-        return Action("kernels", run)
+        arrays = {"inputs": inputs, "multipliers": atoms.multipliers, "grad_multipliers": atoms.grad_multipliers}
+        return Action("kernels", run, arrays | {"grad_outputs": grad_outputs, "grad_inputs": grad_inputs})
 
 
 # By the exact class of an operation, since a subclass may compute something else. Each takes it and the dtype.

@@ -1,12 +1,13 @@
 """Running actions on tiles on a GPU. Tiles are large, and serve only to bound the memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from gpcalc.backends.base import Action, Rows
-from gpcalc.graph.graph import Graph
+from gpcalc.backends.placement import Placement
+from gpcalc.backends.plan import Sweep, Tiling
 from gpcalc.kernels.signature import TileBuffer
 from gpcalc.nn.recompute import tiles
 
@@ -14,30 +15,31 @@ TILE = 16384  # atoms whose wide rows exist at once
 
 
 class GpuTile:
-    """Consecutive atoms. A tile buffer is allocated when it is first used, and freed with the tile."""
+    """Consecutive rows. A tile buffer is allocated when it is first used, and freed with the tile."""
 
-    def __init__(self, atoms: slice, device: torch.device) -> None:
-        self.atoms = atoms
+    def __init__(self, rows: slice, device: torch.device) -> None:
+        self.rows = rows
         self._device = device
         self._buffers: dict[TileBuffer, Tensor] = {}
 
-    def of(self, rows: Rows) -> Tensor:
+    def of(self, rows: Tensor | TileBuffer) -> Tensor:
         if not isinstance(rows, TileBuffer):
-            return rows[self.atoms]
+            return rows[self.rows]
         if rows not in self._buffers:
-            shape = rows.shape_for(self.atoms.stop - self.atoms.start)
+            shape = rows.shape_for(self.rows.stop - self.rows.start)
             self._buffers[rows] = torch.empty(shape, dtype=getattr(torch, rows.dtype), device=self._device)
         return self._buffers[rows]
 
 
-def run_tiles(graph: Graph, actions: Sequence[Action], atoms: range) -> None:
-    """Queue all the actions for the first tile of `atoms`, then for the second, and so on."""
-    for part in tiles(atoms, TILE):
-        tile = GpuTile(part, graph.workspace.device)
-        for action in actions:
-            action.run(tile)
+def bind_sweep(sweep: Sweep, placement: Placement, device: torch.device) -> Callable[[], None]:
+    """The function that queues all the actions for the sweep's first tile, then for its second, and so on."""
+    actions = [partial(action.code, **placement.tensors(action.arrays)) for action in sweep.actions]
+    tile_size = len(sweep.rows) if sweep.tiling is Tiling.WHOLE else TILE
 
+    def run() -> None:
+        for rows in tiles(sweep.rows, tile_size):
+            tile = GpuTile(rows, device)
+            for action in actions:
+                action(tile)
 
-def sweep_atoms(graph: Graph, actions: Sequence[Action]) -> None:
-    """Run actions on all owned atoms."""
-    run_tiles(graph, actions, range(graph.owned))
+    return run

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,8 +16,8 @@ from gpcalc.kernels.signature import Array, Dimension, Signature, Size
 from gpcalc.runtime.alignment import CACHE_LINE
 
 _REALS = ("float", "double")
-_BITS = {"float": 32, "double": 64, "i1": 1, "i32": 32, "i64": 64}
-_ELEMENTS = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}
+_BITS = {"float": 32, "double": 64, "i1": 1, "i8": 8, "i32": 32, "i64": 64}
+_ELEMENTS = {"float32": "float", "float64": "double", "uint8": "i8", "int32": "i32", "int64": "i64"}
 _INTEGER_OPS = {"add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "rem": "srem"}
 
 
@@ -195,6 +195,19 @@ class Pointer:
         """Add to what is stored there."""
         self.store(offset, self.load(offset, value.lanes) + value)
 
+    # For 64-bit integers that threads share. All threads see these operations in one order.
+
+    def load_atomically(self, offset: Value | int) -> Value:
+        return self.code.emit(f"load atomic i64, ptr {(self + offset).name} seq_cst, align 8", "i64")
+
+    def add_atomically(self, offset: Value | int, number: int) -> Value:
+        """It returns what was there before."""
+        return self.code.emit(f"atomicrmw add ptr {(self + offset).name}, i64 {number} seq_cst", "i64")
+
+    def swap_atomically(self, offset: Value | int, number: int) -> Value:
+        """It returns what was there before."""
+        return self.code.emit(f"atomicrmw xchg ptr {(self + offset).name}, i64 {number} seq_cst", "i64")
+
 
 class Variable:
     """A value that loops and branches may change. LLVM keeps it in a register."""
@@ -213,7 +226,10 @@ class Variable:
 
 
 class Function:
-    """One function, `kernel`. Its first argument is `count`, the number of rows. `array` and `size` declare others."""
+    """One function, `kernel`. Its first argument is `count`, the number of rows. `array` and `size` declare others.
+
+    The machine code takes the address of a list of its arguments, as 64-bit integers. So all kernels are called alike.
+    """
 
     def __init__(self, name: str, dtype: str, vector_bytes: int) -> None:
         self.dtype = dtype
@@ -238,8 +254,9 @@ class Function:
         self.signature.declare(Size(dimension))
         return Value(self, f"%{dimension}", "i64")
 
-    def pointer_at(self, address: Value) -> Pointer:
-        return Pointer(self, self.emit(f"inttoptr {address} to ptr", "ptr").name, self.real)
+    def pointer_at(self, address: Value, element: str | None = None) -> Pointer:
+        """By default its elements are the kernel's reals."""
+        return Pointer(self, self.emit(f"inttoptr {address} to ptr", "ptr").name, element or self.real)
 
     def line(self, text: str) -> None:
         self._lines.append(text)
@@ -293,6 +310,16 @@ class Function:
         self.declare(f"{head}({', '.join(value.type for value in values)})")
         return self.emit(f"call {head}({', '.join(map(str, values))})", first.element, values[0].lanes)
 
+    def call_library(self, function: str, result: str, *arguments: Value | Pointer) -> Value:
+        """A function of the C library, whose result has LLVM's type `result`."""
+        types = ["ptr" if isinstance(argument, Pointer) else argument.type for argument in arguments]
+        self.declare(f"{result} @{function}({', '.join(types)})")
+        listed = ", ".join(f"{kind} {argument.name}" for kind, argument in zip(types, arguments, strict=True))
+        return self.emit(f"call {result} @{function}({listed})", result)
+
+    def call_kernel(self, address: Value, arguments: Pointer) -> None:
+        self.line(f"call void {self.pointer_at(address).name}(ptr {arguments.name})")
+
     def fma(self, left: Value, right: Operand, addend: Operand) -> Value:
         """left · right + addend, in one instruction where the CPU has it."""
         return self.call("fmuladd", left, right, addend)
@@ -313,7 +340,7 @@ class Function:
         self.line(f"br label %{after}\n{after}:")
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """What is written inside the `with` block runs for each value of `range(start, stop, step)`."""
         counter = Variable(start if isinstance(start, Value) else self.constant(start, "i64"))
         head = next(self._names)
@@ -326,17 +353,29 @@ class Function:
         counter.set(index + step)
         self.line(f"br label %{head}\n{after}:")
 
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """What is written inside the `with` block runs again and again, for as long as `condition()` holds."""
+        head = next(self._names)
+        self.line(f"br label %{head}\n{head}:")
+        body = next(self._names)
+        after = next(self._names)
+        self.line(f"br {condition()}, label %{body}, label %{after}\n{body}:")
+        yield
+        self.line(f"br label %{head}\n{after}:")
+
     def text(self) -> str:
         """The whole module, as LLVM reads it."""
-        arguments = [str(self.count)]
-        for argument in self.signature.arguments:
+        loads = ["%count = load i64, ptr %all.arguments"]
+        for position, argument in enumerate(self.signature.arguments, start=1):
             kind = "ptr" if isinstance(argument, Array) else "i64"
-            arguments.append(f"{kind} %{argument.name}")
+            loads.append(f"%place.{position} = getelementptr i64, ptr %all.arguments, i64 {position}")
+            loads.append(f"%{argument.name} = load {kind}, ptr %place.{position}")
         bits = self.lanes * _BITS[self.real]
         # Without these attributes LLVM splits 512-bit vectors in two on many Intel CPUs.
         attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        head = f"define void @kernel({', '.join(arguments)}) {attributes} {{"
-        return "\n".join([*self._declarations, head, *self._slots, *self._lines, "ret void", "}"])
+        head = f"define void @kernel(ptr %all.arguments) {attributes} {{"
+        return "\n".join([*self._declarations, head, *self._slots, *loads, *self._lines, "ret void", "}"])
 
 
 class ChannelRun(NamedTuple):

@@ -1,6 +1,5 @@
 """Compile generated IR in this process, and cache the machine code on disk."""
 
-import ctypes
 import hashlib
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -10,7 +9,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from gpcalc.kernels.cpu.builder import Function
-from gpcalc.kernels.cpu.launch import Kernel
+from gpcalc.kernels.cpu.launch import KERNEL_TYPE, Kernel
 from gpcalc.kernels.cpu.target import Target, host_target
 from gpcalc.kernels.signature import Signature
 from gpcalc.runtime.cache import cache_folder, read_entry, write_entry
@@ -29,8 +28,7 @@ def _link(machine_code: bytes, target: Target, signature: Signature) -> Kernel:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
     engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
     engine.finalize_object()
-    argument_types = [ctypes.c_int64] * (1 + len(signature.arguments))  # the count, then sizes and addresses
-    function = ctypes.CFUNCTYPE(None, *argument_types)(engine.get_function_address("kernel"))
+    function = KERNEL_TYPE(engine.get_function_address("kernel"))
     function.engine = engine  # type: ignore[attr-defined]  # the machine code lasts only as long as its engine
     return Kernel.unbound(function, signature)
 

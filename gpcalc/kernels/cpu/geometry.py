@@ -1,15 +1,76 @@
-"""The two ends of a step: positions to edge vectors, and edge grad_vectors to forces and virials."""
+"""The two ends of a step: positions to edge vectors, and their gradients to forces and virials."""
+
+from collections.abc import Callable
 
 from gpcalc.domain.conventions import VOIGT
-from gpcalc.kernels.cpu.builder import Function, Variable
+from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE
 
 _COLUMNS = 3 + len(VOIGT)  # forces and virials
 
 
+def _row(array: Pointer, row: Value) -> list[Value]:
+    return [array.load(row * 3 + axis) for axis in range(3)]
+
+
+def _times(code: Function, vector: list[Value], matrix: Pointer) -> list[Value]:
+    """vector @ matrix, for a matrix of 3 × 3."""
+    return [code.dot(vector, [matrix.load(row * 3 + column) for row in range(3)]) for column in range(3)]
+
+
+def generate_unwrap(code: Function, _: Target) -> None:
+    """As the chore `unwrap`."""
+    given = code.array("given", "owned", 3)
+    order = code.array("order", ROWS, dtype="int64")
+    reference = code.array("reference", ROWS, 3)
+    periodic_basis = code.array("lattice", 2, 3, 3)
+    inverse = periodic_basis + 9
+    positions = code.array("positions", ROWS, 3)
+
+    with code.loop(0, code.count) as atom:
+        position = _row(given, order.load(atom))
+        moves = zip(_times(code, position, inverse), _row(reference, atom), strict=True)
+        wraps = [code.call("rint", now - earlier) for now, earlier in moves]
+        for axis, shift in enumerate(_times(code, wraps, periodic_basis)):
+            positions.store(atom * 3 + axis, position[axis] - shift)
+
+
+def generate_place_sites(code: Function, _: Target) -> None:
+    """As the chore `place_sites`."""
+    positions = code.array("positions", "local", 3)
+    site_atoms = code.array("site_atoms", ROWS, dtype="int32")
+    site_shifts = code.array("site_shifts", ROWS, 3)
+    periodic_basis = code.array("lattice", 2, 3, 3)
+    site_positions = code.array("site_positions", ROWS, 3)
+
+    with code.loop(0, code.count) as site:
+        position = _row(positions, site_atoms.load(site).to_index())
+        for axis, shift in enumerate(_times(code, _row(site_shifts, site), periodic_basis)):
+            site_positions.store(site * 3 + axis, position[axis] + shift)
+
+
 def generate_select(code: Function, _: Target) -> None:
-    """Keep the skin list's edges that are shorter than the cutoff. The rows are all the owned atoms at once."""
+    """Keep the skin list's edges that are shorter than the cutoff, and note each one's site."""
+    sites = code.array("edge_sites", "candidates", dtype="int32")
+    _select(code, note_edge=sites.store)
+
+
+def generate_select_for_plan(code: Function, _: Target) -> None:
+    """As the chore `select`: it notes each edge's element, and clears its gradient."""
+    site_numbers = code.array("site_numbers", "sites", dtype="int32")
+    sender_numbers = code.array("sender_numbers", "candidates", dtype="int32")
+    grad_vectors = code.array("grad_vectors", "candidates", 3)
+
+    def note_edge(slot: Value, site: Value) -> None:
+        sender_numbers.store(slot, site_numbers.load(site))
+        grad_vectors.store(slot * 3, code.constant(0, code.real, lanes=3))
+
+    _select(code, note_edge)
+
+
+def _select(code: Function, note_edge: Callable[[Value, Value], None]) -> None:
+    """The rows are all the owned atoms at once. `note_edge(slot, site)` writes what else is wanted of an edge."""
     limit = code.array("squared_cutoff", 1, dtype="float64").load(0)
     skin_starts = code.array("skin_starts", ROWS_AND_ONE, dtype="int64")
     skin_sites = code.array("skin_sites", "candidates", dtype="int32")
@@ -18,7 +79,6 @@ def generate_select(code: Function, _: Target) -> None:
     positions = code.array("positions", ROWS, 3, dtype="float64")
     # The results have room for every candidate.
     starts = code.array("edge_starts", ROWS_AND_ONE, dtype="int64")
-    sites = code.array("edge_sites", "candidates", dtype="int32")
     senders = code.array("senders", "candidates", dtype="int32")
     vectors = code.array("vectors", "candidates", 3)
     shortest = code.array("shortest", ROWS, dtype="float64")  # the squared distance to the nearest sender
@@ -26,14 +86,14 @@ def generate_select(code: Function, _: Target) -> None:
     kept = Variable(code.constant(0, "i64"))
     starts.store(0, kept.get())
     with code.loop(0, code.count) as receiver:
-        centre = [positions.load(receiver * 3 + axis) for axis in range(3)]
+        centre = _row(positions, receiver)
         nearest = Variable(limit)
         with code.loop(skin_starts.load(receiver), skin_starts.load(receiver + 1)) as candidate:
             site = skin_sites.load(candidate).to_index()
             slot = kept.get()
             vector = [site_positions.load(site * 3 + axis) - centre[axis] for axis in range(3)]
             # Always writing, and advancing only if the edge stays, avoids an unpredictable branch.
-            sites.store(slot, site)
+            note_edge(slot, site)
             senders.store(slot, site_atoms.load(site))
             for axis, component in enumerate(vector):
                 vectors.store(slot * 3 + axis, component)

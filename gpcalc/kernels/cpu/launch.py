@@ -1,6 +1,7 @@
 """A compiled kernel, and the arrays that it will run on."""
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -10,77 +11,68 @@ import numpy as np
 
 from gpcalc.kernels.signature import ArrayForm, Binding, Signature, SignatureError, Size, TileBuffer
 
-ScratchMemory = Callable[[str, int], int]  # from a name and a size in bytes to an address
-
-
-@dataclass(frozen=True, slots=True)
-class _BufferPlace:
-    """What a launch needs to find a tile buffer."""
-
-    position: int  # among the arguments
-    name: str
-    fixed_bytes: int
-    row_bytes: int
+KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))  # it takes the count, then sizes and addresses
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class _Plan:
+class _Layout:
     """All about a launch that follows from the forms of its arrays, whatever their addresses."""
 
     binding: Binding
+    row_bytes: tuple[int, ...]  # for each argument; zero unless it is an array of rows
     sizes: tuple[tuple[int, int], ...] = ()  # the position and the value of each size that is known
-    row_bytes: tuple[tuple[int, int], ...] = ()  # the position and the bytes per row of each array of rows
-    buffers: tuple[_BufferPlace, ...] = ()
+    buffers: tuple[tuple[int, TileBuffer], ...] = ()  # with their positions among the arguments
 
 
 @lru_cache(maxsize=2048)
-def _extend(plan: _Plan, forms: tuple[ArrayForm, ...]) -> _Plan:
-    """Check further arrays. Most have the same forms on every step, and remembering that keeps small steps fast."""
-    binding = plan.binding.with_forms(forms)
+def _extend(layout: _Layout, forms: tuple[ArrayForm, ...]) -> _Layout:
+    """Check further arrays. Most have the same forms in every plan, and remembering that keeps rebuilds fast."""
+    binding = layout.binding.with_forms(forms)
     signature = binding.signature
-    row_bytes = list(plan.row_bytes)
-    buffers = list(plan.buffers)
+    row_bytes = list(layout.row_bytes)
+    buffers = list(layout.buffers)
     for name, _, shape, buffer in forms:
         position = signature.positions[name]
         declared = signature.arrays[name]
         if buffer is not None:
-            fixed_bytes = buffer.bytes_for(0)
-            buffers.append(_BufferPlace(position, buffer.name, fixed_bytes, buffer.bytes_for(1) - fixed_bytes))
+            buffers.append((position, buffer))
         elif declared.has_rows:
-            row_bytes.append((position, prod(shape[1:]) * np.dtype(declared.dtype).itemsize))
+            row_bytes[position] = prod(shape[1:]) * np.dtype(declared.dtype).itemsize
+
     sizes = []
     for position, argument in enumerate(signature.arguments):
         if isinstance(argument, Size) and argument.name in binding.sizes:
             sizes.append((position, binding.sizes[argument.name]))
-    return _Plan(binding, tuple(sizes), tuple(row_bytes), tuple(buffers))
+    return _Layout(binding, tuple(row_bytes), tuple(sizes), tuple(buffers))
 
 
 class Kernel:
-    """Machine code with a signature. `kernel.bind(name=array, ...)` gives something that can be called.
+    """Machine code with a signature. `kernel.bind(name=array, ...)` gives something that can be launched.
 
     Binding checks the arrays and works out their addresses. It may happen in several goes, each of which returns a
-    new object. `bound(first, count, scratch)` then runs the code on `count` rows from row `first` on, with the GIL
-    released. That costs little enough to be done for every tile, and several threads may do it at once.
+    new object. A plan then copies the `address` and the `arguments` into its tables. Outside a plan,
+    `bound(first, count)` runs the code on `count` rows from row `first` on, with the GIL released.
     """
 
-    def __init__(self, function: Callable[..., None], plan: _Plan, values: list[int], arrays: tuple[Any, ...]) -> None:
-        self.signature = plan.binding.signature
+    def __init__(self, function: Any, layout: _Layout, values: list[int], arrays: tuple[Any, ...]) -> None:
+        self.signature = layout.binding.signature
         self._function = function
-        self._plan = plan
+        self._layout = layout
         self._values = values  # of the arguments: sizes, and the addresses of row 0
         self._arrays = arrays  # held so that their memory lasts as long as this object
 
     @classmethod
-    def unbound(cls, function: Callable[..., None], signature: Signature) -> "Kernel":
-        """`function` takes the number of rows and then the signature's arguments, all as integers."""
-        return cls(function, _Plan(Binding(signature)), values=[0] * len(signature.arguments), arrays=())
+    def unbound(cls, function: Any, signature: Signature) -> "Kernel":
+        """`function` is a `KERNEL_TYPE`."""
+        zeros = [0] * len(signature.arguments)
+        return cls(function, _Layout(Binding(signature), tuple(zeros)), values=zeros, arrays=())
 
     def bind(self, **arrays: Any) -> "Kernel":
         """The same code with these arrays too. They are NumPy arrays, tensors on the host, or tile buffers."""
         signature = self.signature
-        plan = _extend(self._plan, signature.forms_of(arrays))
+        layout = _extend(self._layout, signature.forms_of(arrays))
         values = self._values.copy()
-        for position, size in plan.sizes:
+        for position, size in layout.sizes:
             values[position] = size
         for name, array in arrays.items():
             if isinstance(array, TileBuffer):
@@ -91,17 +83,30 @@ class Kernel:
                 values[signature.positions[name]] = array.data_ptr()
             else:
                 raise SignatureError(f"the kernel {signature.kernel} runs on the CPU, but {name} is on {array.device}")
-        return Kernel(self._function, plan, values, (self._arrays, arrays))
+        return Kernel(self._function, layout, values, (self._arrays, arrays))
 
-    def __call__(self, first: int, count: int, scratch: ScratchMemory | None = None) -> None:
-        """`scratch` holds the tile buffers, and is needed only if there are some."""
-        plan = self._plan
-        plan.binding.check_launch(first, count)
-        values = self._values.copy()
-        for position, row_bytes in plan.row_bytes:
-            values[position] += first * row_bytes
-        for buffer in plan.buffers:
-            if scratch is None:
-                raise SignatureError(f"the kernel {self.signature.kernel} has tile buffers, but no scratch memory")
-            values[buffer.position] = scratch(buffer.name, buffer.fixed_bytes + count * buffer.row_bytes)
-        self._function(count, *values)
+    @property
+    def address(self) -> int:
+        """That of the machine code."""
+        return ctypes.c_int64.from_buffer(self._function).value
+
+    def arguments(self) -> Iterator[tuple[int, int]]:
+        """For each argument after the count: its value at row 0, and how much each row adds to that."""
+        return zip(self._values, self._layout.row_bytes, strict=True)
+
+    def tile_buffers(self) -> tuple[tuple[int, TileBuffer], ...]:
+        """The arguments that are tile buffers, with their positions. A plan supplies their addresses."""
+        return self._layout.buffers
+
+    def check_sweep(self, rows: range, tile_size: int) -> None:
+        """Raise unless the kernel can be launched on every tile of these rows."""
+        count = min(tile_size, len(rows))
+        self._layout.binding.check_launch(rows.start, count)
+        self._layout.binding.check_launch(rows.stop - count, count)
+
+    def __call__(self, first: int, count: int) -> None:
+        self._layout.binding.check_launch(first, count)
+        if self._layout.buffers:
+            raise SignatureError(f"the kernel {self.signature.kernel} has tile buffers, which exist only in a plan")
+        values = [value + first * row_bytes for value, row_bytes in self.arguments()]
+        self._function((ctypes.c_int64 * (1 + len(values)))(count, *values))

@@ -75,6 +75,10 @@ class Printer:
                 return code.constant(1, code.real) / first
             case "saturate":
                 return first.at_least(0).at_most(1)
+            case "step":
+                return (first > 0).select(code.constant(1, code.real, first.lanes), 0)
+            case "log":  # only a rare readout has it, so the C library's will do
+                return code.call("log", first)
             case "exp":
                 return _exp(code, first)
             case "sigmoid":

@@ -20,11 +20,13 @@ _INTERPRETED_ROWS = 64  # the interpreter pays for each operation, whatever its 
 _POINTER_TYPES = {"float32": "*fp32", "float64": "*fp64", "int32": "*i32", "int64": "*i64"}
 _FORMS = {
     "exp": "tl.exp({0})",
+    "log": "tl.log({0})",
     "mul": "{0} * {1}",
     "reciprocal": "1.0 / {0}",
     "rsqrt": "1.0 / tl.sqrt({0})",
     "saturate": "tl.minimum(tl.maximum({0}, 0.0), 1.0)",
     "sigmoid": "1.0 / (1.0 + tl.exp(-{0}))",
+    "step": "({0} > 0).to({0}.dtype)",
 }
 
 

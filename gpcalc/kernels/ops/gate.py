@@ -11,11 +11,22 @@ from typing import NamedTuple
 from gpcalc.kernels.expression import Expr, apply, gradient, symbol, total
 from gpcalc.kernels.irreps import Irreps, offsets
 
+
+def _relu(x: Expr) -> Expr:
+    return x * apply("step", x)
+
+
 _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    "abs": lambda x: _relu(x) + _relu(-1.0 * x),
+    "elu": lambda x: _relu(x) + apply("exp", x - _relu(x)) - 1.0,
+    "reciprocal": lambda x: apply("reciprocal", x),
+    "relu": _relu,
+    "sigmoid": lambda x: apply("sigmoid", x),
     "silu": lambda x: x * apply("sigmoid", x),
+    "ssp": lambda x: _relu(x) + apply("log", 0.5 + 0.5 * apply("exp", x - 2.0 * _relu(x))),  # the shifted softplus
     "tanh": lambda x: 2.0 * apply("sigmoid", 2.0 * x) - 1.0,
 }
-GATE_FUNCTIONS = frozenset(_FUNCTIONS)
+GATE_FUNCTIONS = frozenset({"silu", "tanh"})  # those that a reader accepts in a gate; the others are for readouts
 
 
 class Activation(NamedTuple):

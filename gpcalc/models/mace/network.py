@@ -1,7 +1,9 @@
 """The MACE network: interactions with a product basis, a readout after each, pair repulsion, scale and shift."""
 
 from collections.abc import Sequence
+from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from gpcalc.graph.graph import Graph
@@ -10,6 +12,7 @@ from gpcalc.models.footprint import Footprint, footprint_of
 from gpcalc.nn.equivariant.interaction import Interaction
 from gpcalc.nn.equivariant.perceptron import Perceptron
 from gpcalc.nn.equivariant.repulsion import Repulsion
+from gpcalc.nn.equivariant.stack import Stack, divisor_readout, perceptron_readout
 
 _TABLE_BUDGET = 220e6  # bytes, for all blocks' radial tables
 # In float64 the tables are this many times more exact than other families', because the product basis cubes the
@@ -62,7 +65,6 @@ class Mace(nn.Module):
 
     def forward(self, graph: Graph) -> Tensor:
         """Return the owned atoms' energies in eV, in float64."""
-        # Picking the repulsion's edges waits for all that a GPU has queued, so it comes before the layers.
         energies = self.shift.new_zeros(graph.owned) if self.repulsion is None else self.repulsion(graph)
         if self.densities is None:
             multipliers = graph.vectors.new_ones(graph.owned, len(self.blocks))
@@ -76,6 +78,28 @@ class Mace(nn.Module):
                 scalars = features[:, : self._scalar_channels[index]]
                 energies = energies + self.readouts[str(index)](scalars)[:, 0]
         return self.scale * energies + self.shift[graph.numbers[: graph.owned]]
+
+    def stack(self) -> Stack:
+        """Return the same network as a list of layers."""
+        blocks = cast(list[Interaction], list(self.blocks))
+        readouts = {}
+        for name, perceptron in self.readouts.items():
+            irreps = blocks[int(name)].skip.spec.outputs
+            readouts[int(name)] = perceptron_readout([], irreps, cast(Perceptron, perceptron))
+        divisors = []
+        if self.densities is not None:
+            like = self.densities.radial.frequencies.detach()
+            divisors = [divisor_readout(column, len(blocks), like) for column in range(len(blocks))]
+        return Stack(
+            blocks,
+            readouts,
+            scale=torch.full_like(self.shift, self.scale),
+            shift=self.shift,
+            repulsion=self.repulsion,
+            has_multipliers=True,
+            densities=self.densities,
+            divisors=divisors,
+        )
 
     def footprint(self, fused: bool) -> Footprint:
         return footprint_of(self, fused)

@@ -4,7 +4,8 @@
 - `convolution.py` and `radial.py`: what the block does on each edge.
 - `operation.py`: what it does on each atom, as sequences of node operations. These are `linear.py`, `gate.py`,
   `norm.py` and `contraction.py`.
-- `perceptron.py` and `repulsion.py`: small parts that always run in plain torch.
+- `perceptron.py` and `repulsion.py`: smaller parts.
+- `stack.py`: a whole network as a list of these layers, from which a back end plans its step.
 
 An atom's features are one row. The row is a sequence of blocks, one for each irrep, and each block lies as
 [component, channel].

@@ -12,6 +12,7 @@ from gpcalc.kernels.ops.gate import Activation
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "abs": torch.abs,
     "elu": functional.elu,
+    "reciprocal": torch.reciprocal,
     "relu": functional.relu,
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,

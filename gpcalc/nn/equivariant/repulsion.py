@@ -1,6 +1,7 @@
 """The screened nuclear repulsion of Ziegler, Biersack and Littmark, faded out at the sum of the covalent radii."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,15 @@ _BOHR = 0.529  # Å
 _DECAYS = (3.2, 0.9423, 0.4028, 0.2016)  # of the screening function's exponentials, per screening length
 
 
+class RepulsionTables(NamedTuple):
+    """The constants of the repulsion, in float64."""
+
+    # [atomic number, atomic number, 3]: the distance at which it has faded out, the inverse of the screening length,
+    # and half of Z₁ Z₂ e².
+    pairs: Tensor
+    screening: Tensor  # [exponentials, 2]: the amplitude and the decay of each
+
+
 @dataclass(frozen=True)
 class Repulsion:
     """A pair's energy is Z₁ Z₂ e² / r, times a screening function and an envelope. Each atom gets half."""
@@ -23,29 +33,26 @@ class Repulsion:
     power: int  # of the envelope
     radii: tuple[float, ...]  # by atomic number, Å
 
+    def tables(self, device: torch.device) -> RepulsionTables:
+        radii = torch.tensor(self.radii, dtype=torch.float64)
+        charges = torch.arange(len(radii), dtype=torch.float64)
+        shrinkage = charges**self.screening_exponent / (self.screening_factor * _BOHR)
+        columns = [radii[:, None] + radii, shrinkage[:, None] + shrinkage, _COULOMB / 2 * charges[:, None] * charges]
+        screening = torch.tensor(list(zip(self.amplitudes, _DECAYS, strict=True)), dtype=torch.float64)
+        return RepulsionTables(torch.stack(columns, dim=2).to(device), screening.to(device))
+
     def __call__(self, graph: Graph) -> Tensor:
-        """[owned], eV, in float64. Few edges are short enough, so plain torch serves."""
-        radii = torch.tensor(self.radii, dtype=torch.float64).to(graph.vectors.device)
-        lengths = torch.linalg.vector_norm(graph.vectors.detach(), dim=1)
+        """[owned], eV, in float64."""
+        tables = self.tables(graph.vectors.device)
+        constants = tables.pairs[graph.numbers[graph.receivers], graph.numbers[graph.senders]]
+        halves = pair_energies(graph.vectors.double().norm(dim=1), constants, tables.screening, self.power)
+        return halves.new_zeros(graph.owned).index_add(0, graph.receivers, halves)
 
-        # One limit for all elements rules out most edges cheaply. Each pair's own limit then settles the rest.
-        reach = 2 * max((self.radii[number] for number in graph.composition), default=0)
-        (edges,) = (lengths < reach).nonzero(as_tuple=True)
-        receivers = torch.searchsorted(graph.edge_starts, edges, right=True) - 1
-        numbers = torch.stack([graph.numbers[receivers], graph.numbers[graph.senders32[edges]]])  # [2, edges]
-        limits = radii[numbers].sum(dim=0)
-        close = lengths[edges] < limits
 
-        distances = graph.vectors.index_select(0, edges[close]).double().norm(dim=1)
-        charges = numbers[:, close].double()
-        fading = PolynomialEnvelope(1.0, self.power)(distances / limits[close])
-        halves = _COULOMB / 2 * charges.prod(dim=0) / distances * self._screening(distances, charges) * fading
-        return halves.new_zeros(graph.owned).index_add(0, receivers[close], halves)
-
-    def _screening(self, distances: Tensor, charges: Tensor) -> Tensor:
-        """A sum of exponentials in the distance over the screening length, which shrinks as the charges grow."""
-        reduced = distances * (charges**self.screening_exponent).sum(dim=0) / (self.screening_factor * _BOHR)
-        screening = torch.zeros_like(reduced)
-        for amplitude, decay in zip(self.amplitudes, _DECAYS, strict=True):
-            screening = screening + amplitude * torch.exp(-decay * reduced)
-        return screening
+def pair_energies(distances: Tensor, constants: Tensor, screening: Tensor, power: int) -> Tensor:
+    """Half of each edge's energy. `constants` is [edges, 3], from the table of pairs."""
+    limits, inverse_lengths, strengths = constants.unbind(dim=1)
+    amplitudes, decays = screening.unbind(dim=1)
+    screened = torch.exp(-(distances * inverse_lengths)[:, None] * decays) @ amplitudes
+    fading = PolynomialEnvelope(1.0, power)(distances / limits)
+    return torch.where(distances < limits, strengths / distances * screened * fading, 0.0)

@@ -61,7 +61,7 @@ def _make_steps(state: RankState, stepper: Stepper, request: Advance) -> None:
         if granted == _SAVE:
             state.driver.send(_reached(state, stepper))
         granted = stepper.step(request.info, wishes.next)
-        state.meter.ticks += 1
+        state.meter.tick()
 
 
 class _Wishes:

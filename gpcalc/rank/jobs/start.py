@@ -14,8 +14,8 @@ from gpcalc.rank.loading import load_model_term
 from gpcalc.rank.refusal import Refusal
 from gpcalc.rank.state import RankState
 from gpcalc.rank.terms import D3Term, Term
-from gpcalc.runtime.mailboxes import Post
 from gpcalc.transport.link import Link
+from gpcalc.transport.post import Post
 
 
 def run(state: RankState, request: Start) -> Ready:
@@ -63,8 +63,8 @@ def _set_up_torch(threads: int, dtype: torch.dtype) -> None:
 
 
 def _join_ranks(state: RankState, request: Start) -> None:
-    post = Post(request.rank, request.mailboxes) if request.mailboxes else None
-    with state.meter.phase("waiting"):
+    post = Post(request.rank, request.mailboxes, state.meter) if request.mailboxes else None
+    with state.meter.phase("waiting"):  # when this is over, every rank has made its post
         group = state.store.join(request.rank, request.ranks)
     state.link = Link(group, state.meter, post)
 

@@ -9,6 +9,7 @@ import torch
 
 from gpcalc import InputError
 from gpcalc.backends.choice import make_workspace
+from gpcalc.backends.cpu.sweeps import SweepTables
 from gpcalc.kernels.cpu import compiler
 from gpcalc.kernels.cpu.attention import generate_attention, generate_attention_reverse
 from gpcalc.kernels.cpu.contraction import generate_contraction, generate_contraction_reverse
@@ -16,7 +17,6 @@ from gpcalc.kernels.cpu.convolution_forward import generate_convolution
 from gpcalc.kernels.cpu.convolution_reverse import generate_convolution_reverse
 from gpcalc.kernels.cpu.gate import generate_gate_reverse
 from gpcalc.kernels.cpu.geometry import generate_spread
-from gpcalc.kernels.cpu.launch import Kernel
 from gpcalc.kernels.cpu.linear import LinearOptions, generate_linear
 from gpcalc.kernels.cpu.norm import generate_norm_reverse
 from gpcalc.kernels.cpu.target import Target, host_target
@@ -219,20 +219,23 @@ def test_other_cpus_get_vector_instructions_and_no_library_calls(target, instruc
     "make_block", [lambda: random_block(37, 1, 19), lambda: product_block(19)], ids=["gated", "MACE"]
 )
 def test_the_convolution_stays_within_the_scratch_that_its_signature_asks_for(monkeypatch, make_block, degrees, dtype):
-    guard, launches = np.full(4096, 0xA5, np.uint8), []
-    launch = Kernel.__call__
+    launches = []
+    add_sweep = SweepTables.add
 
-    def guarded(kernel, first, count, scratch=None):
-        if not kernel.signature.kernel.startswith("convolution"):
-            return launch(kernel, first, count, scratch)
-        size = kernel.signature.scratch.values_for(max(degrees)) * dtype.itemsize
-        memory = np.concatenate([np.zeros(size, np.uint8), guard])
-        launch(kernel, first, count, lambda name, n: memory.ctypes.data if name == "edges" else scratch(name, n))
-        launches.append(np.array_equal(memory[size:], guard))
+    def guarded(tables, sweep):
+        """The scratch becomes the start of a tensor that is full of a known value."""
+        for action in sweep.actions:
+            if "scratch" in action.arrays:
+                (size,) = action.arrays["scratch"].shape
+                assert size == action.code.signature.scratch.values_for(max(degrees))
+                memory = torch.full((size + 1024,), 0.625, dtype=dtype)
+                action.arrays["scratch"] = memory[:size]
+                launches.append((memory[:size], memory[size:]))
+        add_sweep(tables, sweep)
 
-    monkeypatch.setattr(Kernel, "__call__", guarded)
+    monkeypatch.setattr(SweepTables, "add", guarded)
     run(make_block(), dtype, fused=True, degrees=degrees)
-    assert launches == [True, True]
+    assert [((scratch != 0.625).any(), (guard == 0.625).all()) for scratch, guard in launches] == [(True, True)] * 2
 
 
 def test_an_instruction_set_that_the_cpu_lacks(monkeypatch):

@@ -90,7 +90,6 @@ def _without_waits(method):
 def open_device(name, tf32):
     from torch.utils._python_dispatch import _disable_current_modes
 
-    from gpcalc.backends import interaction as fused_interaction
     from gpcalc.kernels.gpu.compiler import Kernel
     from gpcalc.transport.link import Link
 
@@ -107,9 +106,6 @@ def open_device(name, tf32):
             return _waits(allowed=True)(start(*arguments))
 
     Kernel.launch, Link.start_all_to_all = launch_on_host, start_through_host
-    for name in ("FusedInteraction", "FusedFirstInteraction", "FusedReadout"):
-        form = getattr(fused_interaction, name)
-        form.forward, form.reverse = _without_waits(form.forward), _without_waits(form.reverse)
     on_host = torch.tensor  # which drops the numbers that are meant for the meta device
     torch.tensor = lambda *arguments, device=None, **options: on_host(*arguments, **options).to(device)
     torch.__future__.set_overwrite_module_params_on_conversion(True)

@@ -1,0 +1,108 @@
+"""Give a plan's buffers their memory: one block, in which buffers that are never in use together share their space.
+
+A buffer is in use from the first entry that names it to the last. So what a forward pass keeps for the reverse pass
+needs no declaring, and everything else is gone as early as it can be.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpcalc.backends.plan import Array, Buffer, Entry, Plan, Start, Sweep
+
+_ALIGNMENT = 256  # bytes, which suits a CPU's cache lines and a GPU's
+
+
+@dataclass(slots=True)
+class _Use:
+    """When a buffer is in use, as numbers of entries, and where it then lies in the block."""
+
+    first: int
+    last: int
+    size: int  # bytes
+    start: int = 0
+
+
+class Placement:
+    """The memory of one plan.
+
+    Args:
+        plan: It must be complete.
+        results: The buffers that are read after a replay. Each gets a tensor of its own, which may outlive the plan.
+    """
+
+    def __init__(self, plan: Plan, results: Iterable[Array]) -> None:
+        workspace = plan.workspace
+        wanted = [array.whole for array in results if isinstance(array, Buffer)]
+        self._tensors = {buffer: workspace.empty(buffer.shape, buffer.dtype) for buffer in wanted}
+
+        uses = _uses(plan)
+        for buffer in wanted:
+            uses.pop(buffer, None)
+        self.block_bytes = _pack(list(uses.values()))
+        block = workspace.empty((self.block_bytes,), torch.uint8)
+        for buffer, use in uses.items():
+            self._tensors[buffer] = _typed(block, use.start, buffer)
+
+    def tensor(self, array: Array) -> Tensor:
+        """The tensor that a buffer stands for. A tensor stands for itself."""
+        if not isinstance(array, Buffer):
+            return array
+        if array not in self._tensors:
+            whole = self._tensors[array.whole].view(-1)
+            first = array.offset // array.dtype.itemsize
+            self._tensors[array] = whole[first : first + array.nbytes // array.dtype.itemsize].view(array.shape)
+        return self._tensors[array]
+
+    def tensors(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """An action's arguments, with tensors in place of its buffers."""
+        return {name: self.tensor(array) if isinstance(array, Buffer) else array for name, array in arrays.items()}
+
+
+def _typed(block: Tensor, start: int, buffer: Buffer) -> Tensor:
+    return block[start : start + buffer.nbytes].view(buffer.dtype).view(buffer.shape)
+
+
+def _uses(plan: Plan) -> dict[Buffer, _Use]:
+    copies_at_once = plan.link.copies_at_once(plan.workspace.device)
+    uses: dict[Buffer, _Use] = {}
+    for number, entry in enumerate(plan.entries):
+        for array in _arrays(entry, copies_at_once):
+            if not isinstance(array, Buffer):
+                continue
+            whole = array.whole
+            if whole in uses:
+                uses[whole].last = number
+            else:
+                uses[whole] = _Use(first=number, last=number, size=whole.nbytes + -whole.nbytes % _ALIGNMENT)
+    return uses
+
+
+def _arrays(entry: Entry, copies_at_once: bool) -> Iterator[Any]:
+    """The arrays that an entry uses. Unless the link copies at once, an exchange holds both of its own throughout."""
+    if isinstance(entry, Sweep):
+        for action in entry.actions:
+            yield from action.all_arrays()
+    elif not copies_at_once:
+        yield entry.exchange.sent
+        yield entry.exchange.received
+    elif isinstance(entry, Start):
+        yield entry.exchange.sent
+    else:
+        yield entry.exchange.received
+
+
+def _pack(uses: list[_Use]) -> int:
+    """Set each use's start, and return the block's size. The largest go first, each into the lowest gap that fits."""
+    placed: list[_Use] = []
+    for use in sorted(uses, key=lambda use: (-use.size, use.first)):
+        in_the_way = [other for other in placed if other.first <= use.last and use.first <= other.last]
+        for other in sorted(in_the_way, key=lambda other: other.start):
+            if use.start + use.size <= other.start:
+                break
+            use.start = max(use.start, other.start + other.size)
+        placed.append(use)
+    return max((use.start + use.size for use in uses), default=0)

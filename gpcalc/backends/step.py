@@ -1,0 +1,155 @@
+"""A whole step of a built-in network as one plan: from the owned atoms' positions to their forces and virials.
+
+The plan is written and compiled once for each neighbour list. Its arrays over edges have room for that whole list, so
+no size depends on the positions, and a step only copies those in and replays it.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpcalc.backends import chores
+from gpcalc.backends.base import Backend, GraphArrays
+from gpcalc.backends.network import PlannedNetwork
+from gpcalc.backends.placement import Placement
+from gpcalc.backends.plan import Buffer, Tiling
+from gpcalc.backends.writer import PlanWriter
+from gpcalc.graph.geometry import FORCE_AND_VIRIAL_COLUMNS, Edges
+from gpcalc.graph.shard import Shard
+
+
+class PlannedStep:
+    """Every rank must make one at the same point, and run it as often as the others.
+
+    Attributes:
+        plan: The step as data.
+        replay: Runs the plan on the positions and the cell that `run` has last put in place.
+        energies: [owned], eV, in float64. This and the next two are in local order, and each run overwrites them.
+        forces_and_virials: [owned, 3 + 6], in float64.
+        edges: Those within the cutoff. Their arrays go on past the last edge.
+    """
+
+    def __init__(
+        self, network: PlannedNetwork, backend: Backend, shard: Shard, cutoff: float, dtype: torch.dtype
+    ) -> None:
+        subdomain = shard.subdomain
+        owned = subdomain.plan.owned
+        room = len(subdomain.edge_sites)
+        self._subdomain = subdomain
+        self._device = shard.workspace.device
+        self._given = torch.empty((owned, 3), dtype=torch.float64, device=self._device)
+        self._lattice = torch.empty((2, 3, 3), dtype=torch.float64, device=self._device)
+        self._cell_bytes = b""  # of the cell from which `_lattice` was filled
+
+        graph = GraphArrays(
+            numbers=shard.numbers,
+            composition=shard.composition,
+            edge_bounds=subdomain.edge_starts,
+            most_neighbours=int(np.diff(subdomain.edge_starts).max(initial=0)),
+            edge_starts=torch.zeros(owned + 1, dtype=torch.int64, device=self._device),
+            senders=Buffer((room,), torch.int32),
+            sender_numbers=Buffer((room,), torch.int32),
+            vectors=Buffer((room, 3), dtype),
+            halo=shard.halo,
+            workspace=shard.workspace,
+        )
+        shortest = Buffer((owned,), torch.float64)
+        energies = Buffer((owned,), torch.float64)
+        grad_vectors = Buffer((room, 3), dtype)
+
+        writer = PlanWriter(backend, graph)
+        self._write_edges(writer, cutoff, shortest, grad_vectors)
+        network.write(writer, energies, grad_vectors)
+        forces_and_virials = self._write_forces(writer, grad_vectors)
+
+        edges = [graph.edge_starts, graph.senders, graph.vectors, shortest]
+        placement = Placement(writer.plan, results=[energies, forces_and_virials, *edges])
+        self.plan = writer.plan
+        self.replay = backend.compile(writer.plan, placement)
+        self.energies = placement.tensor(energies)
+        self.forces_and_virials = placement.tensor(forces_and_virials)[:owned]
+        self.edges = Edges._make(map(placement.tensor, edges))
+
+    def run(self, positions: np.ndarray, cell: np.ndarray) -> None:
+        """Fill the results. The positions are those of the owned atoms, in the order that the subdomain was given."""
+        if cell.tobytes() != self._cell_bytes:
+            lattice = self._subdomain.lattice.deformed(cell)
+            periodic_basis = np.where(lattice.pbc[:, None], lattice.basis, 0.0)
+            self._lattice.copy_(torch.from_numpy(np.array([periodic_basis, lattice.inverse])))
+            self._cell_bytes = cell.tobytes()
+        self._given.copy_(torch.from_numpy(positions))
+        self.replay()
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
+
+    def _write_edges(self, writer: PlanWriter, cutoff: float, shortest: Buffer, grad_vectors: Buffer) -> None:
+        """From the given positions to the edges within the cutoff, whose gradients start at zero."""
+        subdomain = self._subdomain
+        backend = writer.backend
+        graph = writer.graph
+        positions = Buffer((len(graph.numbers), 3), torch.float64)
+        site_positions = Buffer((len(subdomain.site_atoms), 3), torch.float64)
+        site_atoms = self._on_device(subdomain.site_atoms)
+
+        unwrap = backend.chore(
+            "neighbours",
+            chores.unwrap,
+            given=self._given,
+            order=self._on_device(subdomain.order),
+            reference=self._on_device(subdomain.reference),
+            lattice=self._lattice,
+            positions=positions,
+        )
+        place_sites = backend.chore(
+            "neighbours",
+            chores.place_sites,
+            positions=positions,
+            site_atoms=site_atoms,
+            site_shifts=self._on_device(subdomain.site_shifts),
+            lattice=self._lattice,
+            site_positions=site_positions,
+        )
+        select = backend.chore(
+            "neighbours",
+            chores.select,
+            squared_cutoff=self._on_device(np.array([cutoff**2])),
+            skin_starts=self._on_device(subdomain.edge_starts),
+            skin_sites=self._on_device(subdomain.edge_sites),
+            site_atoms=site_atoms,
+            site_numbers=self._on_device(subdomain.numbers[subdomain.site_atoms].astype(np.int32)),
+            site_positions=site_positions,
+            positions=positions,
+            edge_starts=graph.edge_starts,
+            senders=graph.senders,
+            sender_numbers=graph.sender_numbers,
+            vectors=graph.vectors,
+            grad_vectors=grad_vectors,
+            shortest=shortest,
+        )
+
+        writer.plan.sweep(range(graph.owned), [unwrap], Tiling.WHOLE)
+        wait_for_ghosts = writer.start_fetch(positions)
+        wait_for_ghosts()
+        writer.plan.sweep(range(len(site_positions)), [place_sites], Tiling.WHOLE)
+        writer.plan.sweep(range(graph.owned), [select], Tiling.WHOLE)
+
+    @staticmethod
+    def _write_forces(writer: PlanWriter, grad_vectors: Buffer) -> Buffer:
+        """Each edge acts on both of its ends. What lands on a ghost is sent to the rank that owns that atom."""
+        graph = writer.graph
+        forces_and_virials = Buffer((len(graph.numbers), FORCE_AND_VIRIAL_COLUMNS), torch.float64)
+        spread = writer.backend.chore(
+            "neighbours",
+            chores.spread,
+            edge_starts=graph.edge_starts,
+            senders=graph.senders,
+            vectors=graph.vectors,
+            grad_vectors=grad_vectors,
+            forces_and_virials=forces_and_virials,
+        )
+        writer.zero(forces_and_virials)
+        writer.plan.sweep(range(graph.owned), [spread], Tiling.WHOLE)
+        wait_for_other_ranks = writer.start_return(forces_and_virials)
+        wait_for_other_ranks()
+        return forces_and_virials

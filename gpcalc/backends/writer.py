@@ -1,0 +1,61 @@
+"""Writes the entries of a plan that every layer has: sweeps over the atoms, moves of rows, and halo exchanges."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gpcalc.backends import chores
+from gpcalc.backends.base import Backend, GraphArrays
+from gpcalc.backends.plan import Action, Array, Buffer, Exchange, Plan, Tiling
+
+
+class PlanWriter:
+    """A new plan, with the graph and the back end that it is for. Each method appends to the plan."""
+
+    def __init__(self, backend: Backend, graph: GraphArrays) -> None:
+        self.backend = backend
+        self.graph = graph
+        self.plan = Plan(graph.workspace, graph.halo.link)
+
+    def sweep_owned(self, actions: Sequence[Action]) -> None:
+        """Run actions of node operations on all owned atoms."""
+        self.plan.sweep(range(self.graph.owned), actions)
+
+    def zero(self, target: Array) -> None:
+        self.plan.sweep(range(len(target)), [self.backend.chore("other", chores.zero, target=target)])
+
+    def copy(self, source: Array, target: Array) -> None:
+        self.plan.sweep(range(len(target)), [self.backend.chore("other", chores.copy, source=source, target=target)])
+
+    def add(self, source: Array, target: Array) -> None:
+        self.plan.sweep(range(len(target)), [self.backend.chore("other", chores.add, source=source, target=target)])
+
+    def start_fetch(self, local: Array) -> Callable[[], None]:
+        """Start to fill the ghosts' rows of `local` with their owners'. Call the result where they are needed."""
+        halo = self.graph.halo
+        packed = self._room_for_sent_rows(local)
+        if len(packed):
+            pack = self.backend.chore("exchange", chores.gather, table=local, indices=halo.send_rows, target=packed)
+            self.plan.sweep(range(len(packed)), [pack])
+        exchange = Exchange(packed, halo.plan.send_counts, local[halo.plan.owned :], halo.plan.receive_counts)
+        self.plan.start(exchange)
+        return partial(self.plan.finish, exchange)
+
+    def start_return(self, local: Array) -> Callable[[], None]:
+        """The reverse of a fetch: add the ghosts' rows to their owners'. Only the finish touches the owned rows."""
+        halo = self.graph.halo
+        packed = self._room_for_sent_rows(local)
+        exchange = Exchange(local[halo.plan.owned :], halo.plan.receive_counts, packed, halo.plan.send_counts)
+        self.plan.start(exchange)
+
+        def finish() -> None:
+            self.plan.finish(exchange)
+            if len(packed):
+                arrays = {"source": packed, "indices": halo.send_rows, "table": local}
+                unpack = self.backend.chore("exchange", chores.scatter_add, **arrays)
+                self.plan.sweep(range(len(packed)), [unpack], Tiling.WHOLE)
+
+        return finish
+
+    def _room_for_sent_rows(self, local: Array) -> Buffer:
+        """For the owned rows that other ranks have as ghosts."""
+        return Buffer((len(self.graph.halo.plan.send_rows), *local.shape[1:]), local.dtype)

@@ -1,0 +1,42 @@
+"""The term of a built-in network, whose steps replay a plan."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from gpcalc.backends.choice import backend_for
+from gpcalc.backends.network import PlannedNetwork
+from gpcalc.backends.step import PlannedStep
+from gpcalc.graph.shard import Shard
+from gpcalc.graph.workspace import Workspace
+from gpcalc.rank.terms import Contribution, Frame, ModelTerm
+
+
+class PlannedTerm(ModelTerm):
+    """A model that has a `stack()`. Only its second derivatives go through autograd."""
+
+    def __init__(self, model: Any, dtype: torch.dtype, workspace: Workspace, rank: int) -> None:
+        super().__init__(model)
+        self._dtype = dtype
+        self._backend = backend_for(workspace.device)
+        self._network = PlannedNetwork(model.stack(), self._backend, workspace.meter, first_layer=rank)
+        self._steps: weakref.WeakKeyDictionary[Shard, PlannedStep] = weakref.WeakKeyDictionary()
+
+    def step_for(self, shard: Shard) -> PlannedStep:
+        """The plan is made in the first step after a rebuild, once the driver has found that it fits in memory.
+
+        It lasts as long as the shard, so its memory is free again before the next neighbour list is built.
+        """
+        step = self._steps.get(shard)
+        if step is None:
+            shard.workspace.arena.resize()
+            step = PlannedStep(self._network, self._backend, shard, self.cutoff, self._dtype)
+            self._steps[shard] = step
+        return step
+
+    def evaluate(self, frame: Frame) -> Contribution:
+        step = self.step_for(frame.shard)
+        step.run(frame.positions, frame.cell)
+        rows = step.forces_and_virials.cpu().numpy()
+        return Contribution(step.energies.cpu().numpy(), rows[:, :3], rows[:, 3:], step.edges)
