@@ -8,7 +8,6 @@ They share:
 
 - `options`: the options of the calculator, the input and the output
 - `structures`: reads the input through `formats`, and says what was read
-- `text`: decompresses and decodes a text file
 - `labels`: keeps the results that a file came with apart from the model's
 - `writing`: writes structures in the format that a file's name implies
 
@@ -20,6 +19,8 @@ They share:
 `md` also has:
 
 - `starting`: the atoms and options of a new run or of a stored one
+- `other_run`: the last state and the model of a run that a new one starts from
+- `supercell`: repeats the input
 - `resuming`: checks the structure file that a resume names
 - `ensembles`: the integrator, the starting velocities and the ramps
 """

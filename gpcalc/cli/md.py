@@ -9,10 +9,10 @@ import numpy as np
 from ase import Atoms
 from ase.md.md import MolecularDynamics
 
-from gpcalc.cli import ensembles, options, starting
+from gpcalc.cli import ensembles, options, starting, supercell
 from gpcalc.cli.labels import labelled
 from gpcalc.cli.writing import write_structure
-from gpcalc.errors import InputError
+from gpcalc.errors import InputError, warn
 from gpcalc.progress import show_progress
 from gpcalc.runs import physics
 from gpcalc.runs.checkpoint import Checkpoint
@@ -28,12 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     Those that define a run default to None here, so that a resume can tell which were given. See `starting`.
     """
-    options.add_structure(parser, one_frame=True, optional=True)
+    options.add_structure(parser, one_frame=True, of_a_run=True)
     options.add_output(parser, "the run's directory")
     add = parser.add_argument
     ramp = "several are joined by straight ramps of equal length"
     add("--resume", action="store_true", help="go on from the directory's checkpoint, or start if it has none")
     add("--steps", type=options.count, help="in all; more on a resume extend the run")
+    copies = "make a supercell of the input: one number, or one for each cell vector"
+    add("--repeat", type=options.count_from_one, nargs="+", metavar="N", help=copies)
     add("--ensemble", choices=("nve", "nvt", "npt"), help="(default: nvt)")
     add("--temperature", type=options.not_negative, nargs="+", metavar="K", help=f"the target; {ramp}")
     add("--pressure", type=options.finite, nargs="+", metavar="GPA", help=f"for npt (default: 0); {ramp}")
@@ -52,6 +54,8 @@ def execute(args: argparse.Namespace) -> None:
     """Start or resume the run in the output directory, and write its last structure once all steps are made."""
     if args.model is not None and os.path.isfile(args.model):
         args.model = os.path.abspath(args.model)  # a resume may come from another directory
+    if args.repeat is not None:
+        args.repeat = supercell.along_each_vector(args.repeat)
     stored = Checkpoint.load(args.output) if args.resume else None
     if stored is None:
         atoms, notes = starting.from_file(args)
@@ -67,8 +71,10 @@ def execute(args: argparse.Namespace) -> None:
         raise InputError(f"{args.model} is not the model that the run in {args.output} began with")
 
     rng = np.random.default_rng(args.seed)
-    if stored is None:
+    if stored is None and args.repeat == supercell.ONCE:
         _set_velocities(args, atoms, rng)
+    elif stored is None:
+        _set_velocities_of_copies(args, atoms, rng)
     dynamics = ensembles.integrator(args, atoms, rng)
     physics.check_constraints(dynamics)
     ramps = ensembles.Ramps(args, dynamics, notes["ramp_steps"])
@@ -106,6 +112,20 @@ def _set_velocities(args: argparse.Namespace, atoms: Atoms, rng: np.random.Gener
         print(f"Removed a drift of the centre of mass of {speed:.3g} Å/ps from the velocities", file=sys.stderr)
     if is_redrawn or (has_temperature and atoms.get_kinetic_energy() < _AT_REST):
         ensembles.draw_velocities(atoms, args.temperature[0], rng)
+
+
+def _set_velocities_of_copies(args: argparse.Namespace, atoms: Atoms, rng: np.random.Generator) -> None:
+    """Draw new velocities for a supercell. With the same ones, its copies would move alike for ever."""
+    if physics.drift_speed(atoms):
+        atoms.set_momenta(physics.without_drift(atoms.get_momenta(), atoms.get_masses()))
+    has_velocities = atoms.get_kinetic_energy() >= _AT_REST
+    if args.temperature is None and not has_velocities:
+        warn("all copies start at rest, so they will move alike for ever; --temperature would set them apart")
+        return
+    kelvin = atoms.get_temperature() if args.temperature is None else args.temperature[0]
+    ensembles.draw_velocities(atoms, kelvin, rng)
+    if has_velocities:
+        print(f"Drew new velocities at {kelvin:.4g} K, so that the copies do not move alike", file=sys.stderr)
 
 
 def _open_directory(args: argparse.Namespace, dynamics: MolecularDynamics, stored: Checkpoint | None) -> RunDirectory:

@@ -38,6 +38,7 @@ finite = _number(float, "a number", lambda _: True)
 positive = _number(float, "a number above 0", lambda value: value > 0)
 not_negative = _number(float, "a number, 0 or more", lambda value: value >= 0)
 count = _number(int, "a whole number, 0 or more", lambda value: value >= 0)
+count_from_one = _number(int, "a whole number, 1 or more", lambda value: value >= 1)
 
 
 def add_calculator(parser: argparse.ArgumentParser) -> None:
@@ -64,15 +65,18 @@ def calculator(args: argparse.Namespace, **changes: Any) -> GPCalculator:
     return GPCalculator(**{name: value for name, value in given.items() if value is not None})
 
 
-def add_structure(parser: argparse.ArgumentParser, *, one_frame: bool, optional: bool = False) -> None:
+def add_structure(parser: argparse.ArgumentParser, *, one_frame: bool, of_a_run: bool = False) -> None:
     """Declare the structure file, and the options that say how to read it.
 
     Args:
         parser: That of a command.
         one_frame: Whether the command works on a single frame, which --frame then chooses.
-        optional: Whether the file may be left out.
+        of_a_run: Whether it starts a run. It may then be another run, and a resume may leave it out.
     """
-    parser.add_argument("file", type=Path, nargs="?" if optional else None, help="any structure file that ASE reads")
+    kinds = "any structure file that ASE reads"
+    if of_a_run:
+        kinds += ", or the directory of another run, to start from its last state"
+    parser.add_argument("file", type=Path, nargs="?" if of_a_run else None, help=kinds)
     parser.add_argument("--format", help="ASE's name of its format, where name and content do not tell")
     meaning = "of atom types 1, 2 and so on, in LAMMPS files and old POSCARs; or as CA=C, of an ambiguous atom name"
     parser.add_argument("--elements", nargs="+", metavar="SYMBOL", help=meaning)

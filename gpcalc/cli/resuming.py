@@ -1,12 +1,14 @@
 """Check that the structure file that a resume names is the one that the run began with."""
 
 import argparse
+import math
 from typing import Any
 
 import ase.io
 import numpy as np
 from ase import Atoms
 
+from gpcalc.cli import other_run
 from gpcalc.cli.formats.symmetry import same_crystal
 from gpcalc.cli.structures import read_frame
 from gpcalc.errors import InputError, warn
@@ -39,13 +41,14 @@ def check_same_start(args: argparse.Namespace, stored: Checkpoint, notes: dict[s
     if not args.file.exists():
         warn(f"{args.file} does not exist; the run goes on from its checkpoint")
         return
-    given = read_frame(args)
+    given = other_run.read(args).atoms if other_run.is_run(args.file) else read_frame(args)
     latest = stored.atoms()
     remedy = "leave the file out to go on with that run, or choose another directory"
-    if not np.array_equal(given.numbers, latest.numbers):
-        raise InputError(f"the run in {args.output} has other atoms than {args.file}: {remedy}")
-    if _agree(fingerprint(given), fingerprint(latest)):
+    if np.array_equal(given.numbers, latest.numbers) and _agree(fingerprint(given), fingerprint(latest)):
         return
+    copies = math.prod(notes["options"]["repeat"])
+    if len(given) * copies != len(latest) or not np.array_equal(given.numbers, latest.numbers[: len(given)]):
+        raise InputError(f"the run in {args.output} has other atoms than {args.file}: {remedy}")
 
     if "start" in notes:
         is_same = _agree(fingerprint(given), notes["start"])

@@ -1,12 +1,11 @@
-"""The atoms and the options that `gpcalc md` starts with: from a structure file, or from a run's checkpoint.
+"""The atoms and the options that `gpcalc md` starts with: those of a new run, or those of a stored one.
 
 Whatever defines a run is kept in the notes of its checkpoints, as a dictionary:
 
     "options"       the value of every option in `_DEFAULTS`; these cannot change on a resume
     "steps"         how many to make in all
     "ramp_steps"    how many were first asked for; the ramps keep that length when the run is extended
-    "atoms"         the charge, spin and constraints, in ASE's JSON, since a checkpoint's atoms lack them
-    "start"         a fingerprint of the first structure; see `resuming`
+    "start"         a fingerprint of the first structure, before any --repeat; see `resuming`
     "model_sha256"  the checksum of the model, which `md` adds
 """
 
@@ -16,15 +15,13 @@ import sys
 from typing import Any, NamedTuple
 
 from ase import Atoms
-from ase.constraints import dict2constraint
-from ase.io import jsonio
 
-from gpcalc.cli import options
+from gpcalc.cli import options, other_run, supercell
 from gpcalc.cli.labels import drop_labels
 from gpcalc.cli.resuming import check_same_start, fingerprint
 from gpcalc.cli.structures import describe, read_frame
 from gpcalc.errors import InputError
-from gpcalc.runs.checkpoint import CHECKPOINT, Checkpoint
+from gpcalc.runs.checkpoint import Checkpoint
 
 # The options that define a run. Those that are not given a value here default to None.
 _DEFAULTS: dict[str, Any] = dict.fromkeys(("temperature", "pressure", "thermostat", "seed", "charge", "spin"))
@@ -38,6 +35,7 @@ _DEFAULTS |= {
     "damping": 100.0,  # fs
     "frame_interval": 100,
     "log_interval": 10,
+    "repeat": supercell.ONCE,
 }
 # The model may have moved, or may need more trust from a later gpcalc. `md` compares its checksum instead.
 _MAY_CHANGE = ("model", "trust_checkpoint")
@@ -51,42 +49,56 @@ class Start(NamedTuple):
 
 
 def from_file(args: argparse.Namespace) -> Start:
-    """Begin a new run with the structure file and the options of the command line."""
+    """Begin a new run with the structure file or the other run that the command line names, and with its options."""
     if args.file is None or args.steps is None:
         message = "a new run needs a structure file and --steps"
         if args.resume:
             message = f"{args.output} has no checkpoint, and {message}"
         raise InputError(message)
-    atoms = read_frame(args)
-    drop_labels(atoms)
+    atoms, defaults = _read_input(args)
 
     chosen = {}
-    for name, default in _DEFAULTS.items():
+    for name, default in defaults.items():
         given = getattr(args, name)
         chosen[name] = default if given is None else given
     if chosen["seed"] is None:
         chosen["seed"] = secrets.randbits(32)
 
-    extras = {
-        "info": {name: atoms.info[name] for name in ("charge", "spin") if name in atoms.info},
-        "constraints": [constraint.todict() for constraint in atoms.constraints],
-    }
-    notes = {
-        "options": chosen,
-        "steps": args.steps,
-        "ramp_steps": args.steps,
-        "atoms": jsonio.encode(extras),
-        "start": fingerprint(atoms),
-    }
+    notes = {"options": chosen, "steps": args.steps, "ramp_steps": args.steps, "start": fingerprint(atoms)}
+    from_flags = {name: chosen[name] for name in ("charge", "spin") if chosen[name] is not None}
+    if chosen["repeat"] != supercell.ONCE:
+        # The flags give the totals of the supercell, so they are not multiplied.
+        atoms.info = {name: value for name, value in atoms.info.items() if name not in from_flags}
+        atoms = supercell.repeated(atoms, chosen["repeat"])
+        atoms.info |= from_flags
+        _announce_supercell(atoms, chosen["repeat"])
+    atoms.info |= from_flags
     return Start(atoms, notes)
+
+
+def _read_input(args: argparse.Namespace) -> tuple[Atoms, dict[str, Any]]:
+    """Return the atoms of the structure file or of the other run, and the defaults of the options that go with them."""
+    if not other_run.is_run(args.file):
+        atoms = read_frame(args)
+        drop_labels(atoms)
+        return atoms, _DEFAULTS
+    if args.output.exists() and args.output.samefile(args.file):
+        raise InputError(f"a new run cannot replace {args.file}, which it starts from: choose another directory")
+    atoms, model = other_run.read(args)
+    return atoms, _DEFAULTS | other_run.model_options(args, model)
+
+
+def _announce_supercell(atoms: Atoms, counts: list[int]) -> None:
+    facts = [describe(atoms)] + [f"{name} {atoms.info[name]}" for name in ("charge", "spin") if name in atoms.info]
+    print(f"Repeated {' x '.join(map(str, counts))}: {', '.join(facts)}", file=sys.stderr, flush=True)
 
 
 def from_checkpoint(args: argparse.Namespace, stored: Checkpoint) -> Start:
     """Go on with a stored run, after checking that the command line asks for nothing that contradicts it."""
-    notes = stored.header["notes"]
-    if not (isinstance(notes, dict) and "options" in notes and "ramp_steps" in notes):
+    if not other_run.is_made_by_command(stored):
         raise InputError(f"{args.output} was made by a script, and only that can resume it")
-    notes = notes | {"options": _resumed_options(args, notes["options"])}
+    notes = stored.header["notes"]
+    notes = notes | {"options": _resumed_options(args, _DEFAULTS | notes["options"])}  # an older run lacks some
 
     step = stored.header["step"]
     if args.steps is not None:
@@ -97,13 +109,7 @@ def from_checkpoint(args: argparse.Namespace, stored: Checkpoint) -> Start:
         notes["steps"] = args.steps
     if args.file is not None:
         check_same_start(args, stored, notes)
-
-    atoms = stored.atoms()
-    print(f"Read {args.output / CHECKPOINT}, step {step}: {describe(atoms)}", file=sys.stderr)
-    extras = jsonio.decode(notes["atoms"])
-    atoms.info = extras["info"]
-    atoms.constraints = [dict2constraint(item) for item in extras["constraints"]]
-    return Start(atoms, notes)
+    return Start(other_run.last_state(args.output, stored).atoms, notes)
 
 
 def _resumed_options(args: argparse.Namespace, stored: dict[str, Any]) -> dict[str, Any]:

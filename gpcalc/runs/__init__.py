@@ -5,8 +5,10 @@
 - `directory`: one job's hold on a run directory; it keeps the three files consistent with each other
 - `checkpoint`: the state between two steps, and its file
 - `outputs`: appends to the trajectory and the log, and cuts them back to a checkpoint
+- `log`: the columns of the log, and the numbers in a row
+- `system`: the constraints, charge, spin and model, which a checkpoint keeps for a new run to start from
 - `damage`: checksums that notice a changed trajectory or log
 - `integrators`: which of ASE's integrators can be resumed, and their state as plain data
-- `physics`: the density, the drift of the centre of mass, and checks of the integrator
+- `physics`: the density, the conserved energy, the drift of the centre of mass, and checks of the integrator
 - `ase_private`: everything that depends on ASE's internals
 """

@@ -13,14 +13,13 @@ from ase.md.md import MolecularDynamics
 
 from gpcalc.errors import InputError
 from gpcalc.runs import integrators
-from gpcalc.runs.damage import Checksums
 from gpcalc.runs.outputs import NO_MARKS, Marks
 from gpcalc.runtime.files import replacing
 
 CHECKPOINT = "checkpoint.npz"
 
 _FORMAT = "gpcalc run"
-_VERSION = 1
+_VERSION = 2
 _ARRAYS_OF_ATOMS = ("numbers", "masses", "pbc", "positions", "momenta", "cell")
 _REQUIRED_IN_HEADER = ("integrator", "step", "timestep", "marks", "notes", "random")
 
@@ -93,9 +92,9 @@ class Checkpoint:
         if self.header["timestep"] != dynamics.dt:
             raise InputError(f"the run's timestep was {self.header['timestep']!r} in ASE's units, not {dynamics.dt!r}")
 
-    def save(self, folder: Path, checksums: Checksums) -> None:
-        """Replace the folder's checkpoint atomically. The checksums are those of the outputs, up to its marks."""
-        header = json.dumps(self.header | {"checksums": checksums})
+    def save(self, folder: Path, additions: dict[str, Any]) -> None:
+        """Replace the folder's checkpoint atomically, with further entries in its header."""
+        header = json.dumps(self.header | additions)
         contents: dict[str, Any] = self.arrays | {"header": np.frombuffer(header.encode(), np.uint8)}
         with replacing(folder / CHECKPOINT) as partial:
             np.savez(partial, **contents)
@@ -122,8 +121,9 @@ class Checkpoint:
                 version = header["version"]
             except Exception as error:  # damaged bytes can fail in any way
                 raise InputError(damaged) from error
-        if kind != _FORMAT or version != _VERSION:
-            raise InputError(f"{path} is {kind!r} version {version}, and this gpcalc reads {_VERSION}: upgrade it")
+        if kind != _FORMAT or version not in range(1, _VERSION + 1):
+            known = f"this gpcalc reads versions 1 to {_VERSION}"
+            raise InputError(f"{path} is {kind!r} version {version}, and {known}: upgrade it")
         if missing := _missing_parts(header, arrays):
             raise InputError(f"{damaged}: it lacks {', '.join(missing)}")
         return cls(header, arrays)

@@ -17,13 +17,14 @@ from typing import Any, BinaryIO
 
 from gpcalc.errors import InputError, warn
 from gpcalc.runs.ase_private import trajectory
-from gpcalc.runs.outputs import COLUMNS, LOG, OUTPUTS, TRAJECTORY, Marks
+from gpcalc.runs.log import FIRST_COLUMNS
+from gpcalc.runs.outputs import LOG, OUTPUTS, TRAJECTORY, Marks
 
 Checksum = dict[str, Any]
 Checksums = dict[str, Checksum]  # by the name of the output
 
 _CHUNK_BYTES = 1 << 22  # read at a time
-# A row of the log: the step, and eight cells that are each empty or a number.
+# A row of a log that has no checksum, as only version 1 can: the step, and eight cells, each empty or a number.
 _ROW = re.compile(rb"\d+(,(|-?(\d[\d.]*(e[-+]\d+)?|inf|nan))){8}\r?\n")
 
 
@@ -108,7 +109,7 @@ def _is_intact(path: Path, marks: Marks, stored: Checksum | None) -> bool:
 
 def _has_whole_rows(file: BinaryIO, size: int) -> bool:
     """Whether the first `size` bytes of a log are its title line and whole rows of numbers."""
-    if file.readline().rstrip() != COLUMNS.encode():
+    if file.readline().rstrip() != ",".join(FIRST_COLUMNS).encode():
         return False
     while file.tell() < size:
         if not _ROW.fullmatch(file.readline(size - file.tell())):

@@ -5,6 +5,7 @@ cuts them back.
 """
 
 import contextlib
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import filelock
 from ase.md.md import MolecularDynamics
 
 from gpcalc.errors import InputError
-from gpcalc.runs import damage, outputs
+from gpcalc.runs import damage, log, outputs, system
 from gpcalc.runs.checkpoint import CHECKPOINT, Checkpoint, digest_of_checkpoint
 
 
@@ -48,6 +49,8 @@ class RunDirectory:
         self._log_interval = log_interval
         self._checksums: damage.Checksums = {}
         self._may_replace_files = overwrite
+        self._earlier_seconds = 0.0  # of wall time, before the directory was last taken hold of
+        self._held_since = 0.0
 
         folder.mkdir(parents=True, exist_ok=True)
         self._lock = filelock.FileLock(folder / ".lock", timeout=0)
@@ -64,6 +67,7 @@ class RunDirectory:
         self.marks = damage.checked_marks(self.folder, stored.header["marks"], checksums)
         stored.restore(self._dynamics)
         self.resumed_header = stored.header
+        self._earlier_seconds = stored.header.get("wall_seconds", 0.0)
         self._checksums = {name: checksum for name, checksum in checksums.items() if self.marks[name]}
         self._may_replace_files = True
 
@@ -99,26 +103,42 @@ class RunDirectory:
             if digest_of_checkpoint(self.folder) != self._last_seen:
                 raise InputError(f"another job has written to {self.folder} since this one read it: start it again")
             self._refuse_another_run()
-            yield
+            self._held_since = time.monotonic()
+            try:
+                yield
+            finally:
+                self._earlier_seconds = self._wall_seconds()
+
+    def _wall_seconds(self) -> float:
+        """Return the time that all jobs have spent on the run, without that of the work which a kill has undone."""
+        return self._earlier_seconds + time.monotonic() - self._held_since
 
     def record(self) -> None:
         """Append the frame and the row that are due at the integrator's step, unless that step is recorded already."""
         step = self._dynamics.nsteps
         if step <= self.marks["step"]:
             return
+        marks = self.marks | {"step": step}  # they count only once both outputs have the step
         if self._frame_interval and step % self._frame_interval == 0:
             outputs.check_size(self.folder, self.marks, outputs.TRAJECTORY)
-            self.marks |= outputs.write_frame(self.folder, self._dynamics)
+            marks |= outputs.write_frame(self.folder, self._dynamics)
         if self._log_interval and step % self._log_interval == 0:
             outputs.check_size(self.folder, self.marks, outputs.LOG)
-            self.marks |= outputs.write_row(self.folder, self._dynamics)
-        self.marks["step"] = step
+            marks |= outputs.write_row(self.folder, log.row_of(self._dynamics, self._wall_seconds()))
+        self.marks = marks
 
     def save(self, state: Checkpoint) -> None:
         """Make a state the directory's checkpoint, once the outputs that it refers to are on the disk."""
         outputs.flush_outputs(self.folder)
         self._checksums = damage.extended(self.folder, state.header["marks"], self._checksums)
-        state.save(self.folder, self._checksums)
+        atoms = self._dynamics.atoms
+        additions = {
+            "checksums": self._checksums,
+            "wall_seconds": self._wall_seconds(),
+            "atoms": system.encode_extras(atoms),
+            "model": system.model_of(getattr(atoms.calc, "parameters", None) or {}),
+        }
+        state.save(self.folder, additions)
         self._may_replace_files = True
         self._last_seen = digest_of_checkpoint(self.folder)
 

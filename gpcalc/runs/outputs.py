@@ -13,13 +13,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ase import units
 from ase.io.trajectory import TrajectoryWriter
 from ase.md.md import MolecularDynamics
 
 from gpcalc.errors import InputError
 from gpcalc.runs.ase_private import trajectory
-from gpcalc.runs.physics import density
+from gpcalc.runs.log import COLUMNS
 from gpcalc.runtime.files import flush_to_disk
 
 Marks = dict[str, Any]
@@ -28,7 +27,6 @@ TRAJECTORY = "trajectory.traj"
 LOG = "log.csv"
 OUTPUTS = (TRAJECTORY, LOG)
 NO_MARKS: Marks = {"step": -1, TRAJECTORY: 0, LOG: 0, "head": ""}
-COLUMNS = "step,time_ps,temperature_K,potential_eV,kinetic_eV,total_eV,pressure_GPa,volume_A3,density_g_cm3"
 
 
 def write_frame(folder: Path, dynamics: MolecularDynamics) -> Marks:
@@ -41,22 +39,15 @@ def write_frame(folder: Path, dynamics: MolecularDynamics) -> Marks:
     return {TRAJECTORY: path.stat().st_size, "head": trajectory.read_head(path).hex()}
 
 
-def write_row(folder: Path, dynamics: MolecularDynamics) -> Marks:
-    """Append a row of `COLUMNS` to the log, and return the marks that change."""
-    atoms = dynamics.atoms
-    potential = atoms.get_potential_energy()
-    kinetic = atoms.get_kinetic_energy()
-    picoseconds = dynamics.get_time() / (1000 * units.fs)
-    values = [picoseconds, atoms.get_temperature(), potential, kinetic, potential + kinetic]
-    if atoms.cell.volume and "stress" in atoms.calc.implemented_properties:
-        pressure = -atoms.get_stress(include_ideal_gas=True)[:3].mean() / units.GPa
-        values += [pressure, atoms.cell.volume, density(atoms)]
-
-    cells = [str(dynamics.nsteps)] + [f"{value:.12g}" for value in values]
-    cells += [""] * (len(COLUMNS.split(",")) - len(cells))
-    with (folder / LOG).open("a") as file:
+def write_row(folder: Path, row: dict[str, float]) -> Marks:
+    """Append a row to the log, and return the marks that change. A log keeps the columns that its title line has."""
+    with (folder / LOG).open("a+") as file:
         if file.tell() == 0:
-            file.write(COLUMNS + "\n")
+            file.write(",".join(COLUMNS) + "\n")
+        file.seek(0)
+        columns = file.readline().strip().split(",")
+        cells = [f"{row[name]:.12g}" if name in row else "" for name in columns]
+        file.seek(0, os.SEEK_END)
         file.write(",".join(cells) + "\n")
         return {LOG: file.tell()}
 

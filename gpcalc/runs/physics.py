@@ -1,5 +1,7 @@
 """Quantities that a run reports, and checks for what ASE's integrators would get wrong without a word."""
 
+from typing import Any
+
 import ase
 import numpy as np
 from ase import Atoms, units
@@ -20,6 +22,19 @@ _TO_G_PER_CM3 = 1e27  # from kg/Å³
 def density(atoms: Atoms) -> float:
     """Return the mass density in g/cm³, of atoms whose cell has a volume."""
     return atoms.get_masses().sum() / atoms.cell.volume * _TO_G_PER_CM3 / units.kg
+
+
+def conserved_energy(dynamics: Any) -> float | None:
+    """Return the energy in eV that an integrator keeps constant, or None if it keeps no account of its heat."""
+    name = type(dynamics).__name__
+    atoms = dynamics.atoms
+    if name == "VelocityVerlet":
+        return atoms.get_total_energy()
+    if name == "Bussi":
+        return atoms.get_total_energy() - dynamics.transferred_energy
+    if name in _WITH_A_CHAIN and "free_energy" in atoms.calc.implemented_properties:  # ASE asks for that one
+        return dynamics.get_conserved_energy()
+    return None
 
 
 def drift_speed(atoms: Atoms) -> float:

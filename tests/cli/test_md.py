@@ -58,7 +58,8 @@ def assert_same_run(first, second, tolerance):
     for ours, theirs in zip(*frames, strict=True):
         assert ours.info["step"] == theirs.info["step"]
         np.testing.assert_allclose(ours.positions, theirs.positions, rtol=0, atol=tolerance)
-    np.testing.assert_allclose(log(first).tolist(), log(second).tolist(), rtol=0, atol=1e4 * tolerance)
+    for name in set(log(first).dtype.names) - {"wall_time_s"}:
+        np.testing.assert_allclose(log(first)[name], log(second)[name], rtol=0, atol=1e4 * tolerance, err_msg=name)
 
 
 @pytest.mark.parametrize("ensemble", ENSEMBLES)

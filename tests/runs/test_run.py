@@ -43,7 +43,7 @@ def make(name="Langevin", rng=None, atoms=None):
 
 
 def steps_in(folder):
-    rows = np.loadtxt(folder / "log.csv", delimiter=",", skiprows=1, ndmin=2)[:, 0].tolist()
+    rows = np.loadtxt(folder / "log.csv", delimiter=",", skiprows=1, usecols=0, ndmin=1).tolist()
     return [atoms.info["step"] for atoms in ase.io.read(folder / "trajectory.traj", ":")], rows
 
 
@@ -151,5 +151,5 @@ def test_version_1_as_documented_opens_and_a_later_one_is_refused(tmp_path):
 
     resume()
     assert dynamics.nsteps == 7 and dynamics.atoms.get_temperature() == atoms.get_temperature()
-    with pytest.raises(InputError, match="version 2, and this gpcalc reads 1"):
-        resume(version=2)
+    with pytest.raises(InputError, match="version 3, and this gpcalc reads versions 1 to 2"):
+        resume(version=3)

@@ -10,10 +10,10 @@ import ase.io
 from ase import Atoms
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 
-from gpcalc.cli import text
 from gpcalc.cli.formats import cif, espresso, gro, lammps, pdb, poscar, xyz
 from gpcalc.cli.formats.elements import GivenElements
 from gpcalc.errors import InputError
+from gpcalc.runtime import text
 
 # Formats go by ASE's names for them.
 _OWN_READERS = {"cif": cif.frames, "gromacs": gro.frames, "proteindatabank": pdb.frames}

@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from gpcalc.cli import text
+from gpcalc.runtime import text
 
 TABLE = "2\n{comment}\nSi   0.00000000  -1.25000000   3.5e-01\nO    1.60000000   0.00000000   0.0\n"
 WESTERN = ["", "Å", "#Å", "ÅÅÅÅ", "5 Å, 20 °C", "µ±²³", "§§ ###", "–“x”…", "\xa0", "coding: latin-1 é"]

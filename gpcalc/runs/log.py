@@ -1,0 +1,62 @@
+"""The columns of log.csv, and the numbers that go into a row."""
+
+from ase import Atoms, units
+from ase.md.md import MolecularDynamics
+
+from gpcalc.runs import physics
+
+PICOSECOND = 1000 * units.fs
+
+STRESS_COLUMNS = tuple(f"stress_{axes}_GPa" for axes in ("xx", "yy", "zz", "yz", "xz", "xy"))
+LENGTH_COLUMNS = ("a_A", "b_A", "c_A")
+ANGLE_COLUMNS = ("alpha_deg", "beta_deg", "gamma_deg")
+
+# A log that version 1 of the format began has only these, and keeps them.
+FIRST_COLUMNS = (
+    "step",
+    "time_ps",
+    "temperature_K",
+    "potential_eV",
+    "kinetic_eV",
+    "total_eV",
+    "pressure_GPa",
+    "volume_A3",
+    "density_g_cm3",
+)
+COLUMNS = (*FIRST_COLUMNS, "conserved_eV", *STRESS_COLUMNS, *LENGTH_COLUMNS, *ANGLE_COLUMNS, "wall_time_s")
+
+
+def row_of(dynamics: MolecularDynamics, wall_seconds: float) -> dict[str, float]:
+    """Return the numbers of an integrator's step by their columns. A quantity that is not defined is left out."""
+    row = {
+        "step": dynamics.nsteps,
+        "time_ps": dynamics.get_time() / PICOSECOND,
+        "wall_time_s": round(wall_seconds, 4),
+    }
+    conserved = physics.conserved_energy(dynamics)
+    if conserved is not None:
+        row["conserved_eV"] = conserved
+    return row | quantities_of(dynamics.atoms)
+
+
+def quantities_of(atoms: Atoms) -> dict[str, float]:
+    """Return the part of a row that needs only the atoms and their results."""
+    potential = atoms.get_potential_energy()
+    kinetic = atoms.get_kinetic_energy()
+    row = {"potential_eV": potential, "kinetic_eV": kinetic, "total_eV": potential + kinetic}
+    if atoms.get_number_of_degrees_of_freedom():  # there are none if all atoms are fixed
+        row["temperature_K"] = atoms.get_temperature()
+    if not atoms.cell.any():
+        return row
+
+    row.update(zip(LENGTH_COLUMNS + ANGLE_COLUMNS, atoms.cell.cellpar(), strict=True))
+    if not atoms.cell.volume:
+        return row
+
+    row["volume_A3"] = atoms.cell.volume
+    row["density_g_cm3"] = physics.density(atoms)
+    if "stress" in atoms.calc.implemented_properties:
+        stress = atoms.get_stress(include_ideal_gas=True) / units.GPa
+        row["pressure_GPa"] = -stress[:3].mean()
+        row.update(zip(STRESS_COLUMNS, stress, strict=True))
+    return row
