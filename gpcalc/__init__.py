@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpcalc.dynamics.dynamics import Dynamics
     from gpcalc.pool.launchers.attached import attach
     from gpcalc.progress import show_progress
+    from gpcalc.runs.records import diffusion_coefficients
     from gpcalc.runs.run import CheckpointedRun
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "ModelError",
     "WorkerError",
     "attach",
+    "diffusion_coefficients",
     "show_progress",
 ]
 
@@ -40,6 +42,7 @@ _HOMES = {
     "Dynamics": "dynamics.dynamics",
     "GPCalculator": "calculator",
     "attach": "pool.launchers.attached",
+    "diffusion_coefficients": "runs.records",
     "show_progress": "progress",
 }
 

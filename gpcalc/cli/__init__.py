@@ -2,7 +2,7 @@
 
 Each command is a module with `add_arguments` and `execute`:
 
-- `evaluate` (which is `gpcalc run`), `relax`, `md`, `bench`, `models` and `doctor`
+- `evaluate` (which is `gpcalc run`), `relax`, `md`, `plot`, `bench`, `models` and `doctor`
 
 They share:
 
@@ -22,5 +22,7 @@ They share:
 - `other_run`: the last state and the model of a run that a new one starts from
 - `supercell`: repeats the input
 - `resuming`: checks the structure file that a resume names
-- `ensembles`: the integrator, the starting velocities and the ramps
+- `velocities`: those that a new run starts with
+- `ensembles`: checks the options, and makes `Dynamics` of them
+- `ase_integrators`: makes ASE's integrator and its ramps, for a run that cannot use `Dynamics`
 """

@@ -9,8 +9,7 @@ from ase import Atoms, units
 from ase.md.verlet import VelocityVerlet
 
 from gpcalc.calculator import GPCalculator
-from gpcalc.cli import options
-from gpcalc.cli.ensembles import draw_velocities
+from gpcalc.cli import options, velocities
 from gpcalc.cli.structures import read_frame
 from gpcalc.errors import InputError
 from gpcalc.pool.resources import usable_cores
@@ -99,7 +98,7 @@ def _seconds_per_step(atoms: Atoms, calc: GPCalculator, seconds: float) -> float
     """Run dynamics on a copy of the atoms for about that many seconds, and return the mean time of a step."""
     atoms = atoms.copy()
     atoms.calc = calc
-    draw_velocities(atoms, _KELVIN, np.random.default_rng(0))
+    velocities.draw(atoms, _KELVIN, np.random.default_rng(0))
     dynamics = VelocityVerlet(atoms, timestep=units.fs)
     dynamics.run(_WARM_UP_STEPS)
 

@@ -1,29 +1,14 @@
-"""Turn the options of `gpcalc md` into an ASE integrator, starting velocities, and ramps of the targets."""
+"""Check the options of `gpcalc md` against each other and against the atoms, and turn them into `Dynamics`."""
 
 import argparse
-from typing import Any
 
-import numpy as np
 from ase import Atoms, units
-from ase.md.bussi import Bussi
-from ase.md.langevin import Langevin
-from ase.md.md import MolecularDynamics
-from ase.md.nose_hoover_chain import MTKNPT, IsotropicMTKNPT, NoseHooverChainNVT
-from ase.md.verlet import VelocityVerlet
+from ase.constraints import FixAtoms, FixCartesian, FixCom
 
+from gpcalc.dynamics.dynamics import Dynamics
 from gpcalc.errors import InputError
-from gpcalc.runs.ase_private import chains
-from gpcalc.runs.physics import without_drift
 
-_BAROSTAT_SLOWNESS = 10  # its time constant over the thermostat's
-
-# For each integrator, the attributes that are proportional to its target temperature. Langevin has a setter instead.
-_FOLLOWS_TEMPERATURE: dict[type, tuple[str, ...]] = {
-    Bussi: ("temp", "target_kinetic_energy"),
-    NoseHooverChainNVT: chains.NVT_FOLLOWS_TEMPERATURE,
-    IsotropicMTKNPT: chains.NPT_FOLLOWS_TEMPERATURE,
-    MTKNPT: chains.NPT_FOLLOWS_TEMPERATURE,
-}
+_KNOWN_TO_DYNAMICS = (FixAtoms, FixCartesian, FixCom)
 
 
 def is_langevin(args: argparse.Namespace) -> bool:
@@ -41,73 +26,43 @@ def check_ensemble(args: argparse.Namespace, atoms: Atoms) -> None:
         raise InputError("--pressure and --anisotropic need --ensemble npt")
     if args.ensemble != "nvt" and args.thermostat is not None:
         raise InputError("--thermostat needs --ensemble nvt")
-    if args.ensemble == "npt" and (atoms.constraints or not atoms.pbc.all()):
-        raise InputError("--ensemble npt needs a structure that is periodic in all directions and has no constraints")
+    holds_atoms = any(type(constraint) is not FixCom for constraint in atoms.constraints)
+    if args.ensemble == "npt" and (holds_atoms or not atoms.pbc.all()):
+        raise InputError("--ensemble npt needs a structure periodic in all directions, with no constraint but FixCom")
     if args.ensemble != "nve" and not is_langevin(args) and min(args.temperature) == 0:
         raise InputError("only the Langevin thermostat can hold 0 K")
 
 
-def draw_velocities(atoms: Atoms, kelvin: float, rng: np.random.Generator) -> None:
-    """Give the atoms Maxwell-Boltzmann velocities with no drift, scaled to exactly that temperature."""
-    masses = atoms.get_masses()
-    momenta = rng.standard_normal((len(atoms), 3)) * np.sqrt(masses[:, None])
-    if len(atoms) > 1:  # a single atom would be left at rest
-        momenta = without_drift(momenta, masses)
-    atoms.set_momenta(momenta)
-    if atoms.get_kinetic_energy():  # there is none if all atoms are fixed
-        atoms.set_momenta(atoms.get_momenta() * np.sqrt(kelvin / atoms.get_temperature()))
-
-
-def integrator(args: argparse.Namespace, atoms: Atoms, rng: np.random.Generator) -> MolecularDynamics:
-    """Return the integrator that the options ask for, at their first temperature. `Ramps` then sets its targets."""
-    timestep = args.timestep * units.fs
-    damping = args.damping * units.fs
-    if args.ensemble == "nve":
-        return VelocityVerlet(atoms, timestep)
-    kelvin = args.temperature[0]
-    if args.ensemble == "npt":
-        kind = MTKNPT if args.anisotropic else IsotropicMTKNPT
-        return kind(
-            atoms, timestep, temperature_K=kelvin, pressure_au=0.0, tdamp=damping, pdamp=_BAROSTAT_SLOWNESS * damping
+def check_statistics(args: argparse.Namespace, atoms: Atoms) -> None:
+    """Refuse displacements and distribution functions that cannot be recorded."""
+    if args.rdf_cutoff is not None and not args.rdf_interval:
+        raise InputError("--rdf-cutoff needs --rdf-interval")
+    constraint = constraint_for_ase(atoms)
+    if constraint and (args.msd_interval or args.rdf_interval):
+        raise InputError(
+            f"the constraint {constraint} needs ASE's integrator, which has no --msd-interval and no --rdf-interval"
         )
-    if args.thermostat == "nose-hoover":
-        return NoseHooverChainNVT(atoms, timestep, temperature_K=kelvin, tdamp=damping)
-    if args.thermostat == "bussi":
-        return Bussi(atoms, timestep, temperature_K=kelvin, taut=damping, rng=rng)
-    return Langevin(atoms, timestep, temperature_K=kelvin, friction=1 / damping, fixcm=False, rng=rng)
 
 
-class Ramps:
-    """Moves an integrator's target temperature and pressure along the straight lines between the given values.
+def constraint_for_ase(atoms: Atoms) -> str | None:
+    """Return the name of a constraint that only ASE's integrators can keep, if the atoms have one."""
+    return next((type(item).__name__ for item in atoms.constraints if type(item) not in _KNOWN_TO_DYNAMICS), None)
 
-    The targets depend on nothing but the step, so a resumed run has the same ones as an unbroken run.
 
-    Args:
-        args: The options, with the temperatures in K and the pressures in GPa.
-        dynamics: What `integrator` has returned for these options.
-        steps: The values are spread evenly over this many steps. After them, the last value holds.
-    """
-
-    def __init__(self, args: argparse.Namespace, dynamics: MolecularDynamics, steps: int) -> None:
-        self._dynamics = dynamics
-        self._steps = max(steps, 1)
-        self._temperatures = args.temperature
-        self._pressures = args.pressure or [0.0]
-        paths = _FOLLOWS_TEMPERATURE.get(type(dynamics), ())
-        self._at_first_temperature: dict[str, Any] = {path: chains.read(dynamics, path) for path in paths}
-
-    def set_targets(self) -> None:
-        """Set the targets for the integrator's next step."""
-        dynamics = self._dynamics
-        if isinstance(dynamics, Langevin):
-            dynamics.set_temperature(temperature_K=self._current(self._temperatures))
-        for path, first_value in self._at_first_temperature.items():
-            factor = self._current(self._temperatures) / self._temperatures[0]
-            chains.write(dynamics, path, first_value * factor)
-        if isinstance(dynamics, IsotropicMTKNPT | MTKNPT):
-            chains.write(dynamics, chains.TARGET_PRESSURE, self._current(self._pressures) * units.GPa)
-
-    def _current(self, values: list[float]) -> float:
-        """Return the value that a ramp through these values has at the integrator's step."""
-        steps_of_values = np.linspace(0, self._steps, len(values))
-        return float(np.interp(self._dynamics.nsteps, steps_of_values, values))
+def on_ranks(args: argparse.Namespace, atoms: Atoms, ramp_steps: int) -> Dynamics:
+    """Return the `Dynamics` that the options ask for."""
+    return Dynamics(
+        atoms,
+        args.timestep * units.fs,
+        ensemble=args.ensemble,
+        temperature_K=None if args.ensemble == "nve" else args.temperature,
+        pressure_GPa=args.pressure,
+        thermostat=args.thermostat,
+        damping=args.damping * units.fs,
+        anisotropic=args.anisotropic,
+        seed=args.seed,
+        ramp_steps=max(ramp_steps, 1),
+        msd_interval=args.msd_interval,
+        rdf_interval=args.rdf_interval,
+        rdf_cutoff=args.rdf_cutoff,
+    )

@@ -9,12 +9,20 @@ from typing import Any, NoReturn
 
 from threadpoolctl import threadpool_limits
 
-from gpcalc.cli import bench, doctor, evaluate, md, models, relax
+from gpcalc.cli import bench, doctor, evaluate, md, models, plot, relax
 from gpcalc.errors import GPCalcError
 from gpcalc.pool.launchers.attached import attach
 
 # The docstring of a command's module is its line in --help.
-_COMMANDS = {"run": evaluate, "relax": relax, "md": md, "bench": bench, "models": models, "doctor": doctor}
+_COMMANDS = {
+    "run": evaluate,
+    "relax": relax,
+    "md": md,
+    "plot": plot,
+    "bench": bench,
+    "models": models,
+    "doctor": doctor,
+}
 
 _STATUS_OF_BAD_USAGE = 2  # as in argparse
 _STATUS_AFTER_CTRL_C = 130  # as in a shell

@@ -4,23 +4,24 @@ import argparse
 import os
 import shlex
 import sys
+from functools import partial
 
 import numpy as np
 from ase import Atoms
 from ase.md.md import MolecularDynamics
 
-from gpcalc.cli import ensembles, options, starting, supercell
+from gpcalc.cli import ase_integrators, ensembles, options, starting, supercell, velocities
 from gpcalc.cli.labels import labelled
 from gpcalc.cli.writing import write_structure
-from gpcalc.errors import InputError, warn
+from gpcalc.errors import InputError
 from gpcalc.progress import show_progress
 from gpcalc.runs import physics
-from gpcalc.runs.checkpoint import Checkpoint
+from gpcalc.runs.checkpoint import CHECKPOINT, Checkpoint
 from gpcalc.runs.directory import RunDirectory
+from gpcalc.runs.integrators import ON_RANKS
 from gpcalc.runs.loop import run_until
 
 _FINAL = "final.extxyz"
-_AT_REST = 1e-12  # eV; atoms with less kinetic energy came without velocities
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=options.count, help="(default: drawn at random, and printed)")
     add("--frame-interval", type=options.count, metavar="STEPS", help="0 for no trajectory (default: 100)")
     add("--log-interval", type=options.count, metavar="STEPS", help="0 for no log (default: 10)")
+    between = "between samples of the {}, which `gpcalc plot` shows (default: none)"
+    add("--msd-interval", type=options.count, metavar="STEPS", help=between.format("mean squared displacements"))
+    add("--rdf-interval", type=options.count, metavar="STEPS", help=between.format("radial distribution functions"))
+    add("--rdf-cutoff", type=options.positive, metavar="Å", help="how far those reach (default: 8)")
     add("--checkpoint-seconds", type=options.not_negative, default=300.0, metavar="S", help="(default: 300)")
     options.add_calculator(parser)
 
@@ -63,6 +68,7 @@ def execute(args: argparse.Namespace) -> None:
         atoms, notes = starting.from_checkpoint(args, stored)
     vars(args).update(notes["options"])  # from here on, the defaults and the stored options are filled in
     ensembles.check_ensemble(args, atoms)
+    ensembles.check_statistics(args, atoms)
 
     calc = options.calculator(args)
     atoms.calc = calc
@@ -71,24 +77,25 @@ def execute(args: argparse.Namespace) -> None:
         raise InputError(f"{args.model} is not the model that the run in {args.output} began with")
 
     rng = np.random.default_rng(args.seed)
-    if stored is None and args.repeat == supercell.ONCE:
-        _set_velocities(args, atoms, rng)
-    elif stored is None:
-        _set_velocities_of_copies(args, atoms, rng)
-    dynamics = ensembles.integrator(args, atoms, rng)
-    physics.check_constraints(dynamics)
-    ramps = ensembles.Ramps(args, dynamics, notes["ramp_steps"])
-    directory = _open_directory(args, dynamics, stored)
-    ramps.set_targets()
-    dynamics.attach(ramps.set_targets)
+    if stored is None:
+        velocities.prepare(args, atoms, rng)
+    dynamics: MolecularDynamics
+    if _is_on_ranks(atoms, stored):
+        dynamics = ensembles.on_ranks(args, atoms, notes["ramp_steps"])
+        directory = _open_directory(args, dynamics, stored)
+    else:
+        dynamics = ase_integrators.integrator(args, atoms, rng)
+        physics.check_constraints(dynamics)
+        ramps = ase_integrators.Ramps(args, dynamics, notes["ramp_steps"])
+        directory = _open_directory(args, dynamics, stored)
+        ramps.set_targets()
+        dynamics.attach(ramps.set_targets)
 
     steps = notes["steps"]
+    final = args.output / _FINAL  # only a run that can go on takes the old one away
     print(f"{len(atoms):,} atoms, {args.ensemble}, seed {args.seed}: from step {dynamics.nsteps} to {steps}")
     with directory.alone(), calc:  # the pool may be slow to start, so the directory is held first
         options.warn_of_unread_state(args, atoms)
-        if dynamics.nsteps < steps:
-            atoms.get_forces()  # only a run that can go on takes the old result away
-            (args.output / _FINAL).unlink(missing_ok=True)
         show_progress(dynamics)
         run_until(
             steps,
@@ -97,35 +104,23 @@ def execute(args: argparse.Namespace) -> None:
             notes=notes,
             checkpoint_seconds=args.checkpoint_seconds,
             how_to_resume=f"run: gpcalc md --resume --output={shlex.quote(str(args.output))}",
+            on_start=partial(final.unlink, missing_ok=True) if dynamics.nsteps < steps else None,
         )
-        write_structure(args.output / _FINAL, labelled(atoms))
+        write_structure(final, labelled(atoms))
 
 
-def _set_velocities(args: argparse.Namespace, atoms: Atoms, rng: np.random.Generator) -> None:
-    """Prepare the velocities of a new run: keep those of the file, less any drift, or draw new ones."""
-    has_temperature = args.temperature is not None
-    is_redrawn = has_temperature and args.ensemble == "nve"  # there, the temperature can mean nothing else
-    would_keep_drift = not is_redrawn and not ensembles.is_langevin(args)
-    speed = physics.drift_speed(atoms)
-    if speed and would_keep_drift:
-        atoms.set_momenta(physics.without_drift(atoms.get_momenta(), atoms.get_masses()))
-        print(f"Removed a drift of the centre of mass of {speed:.3g} Å/ps from the velocities", file=sys.stderr)
-    if is_redrawn or (has_temperature and atoms.get_kinetic_energy() < _AT_REST):
-        ensembles.draw_velocities(atoms, args.temperature[0], rng)
-
-
-def _set_velocities_of_copies(args: argparse.Namespace, atoms: Atoms, rng: np.random.Generator) -> None:
-    """Draw new velocities for a supercell. With the same ones, its copies would move alike for ever."""
-    if physics.drift_speed(atoms):
-        atoms.set_momenta(physics.without_drift(atoms.get_momenta(), atoms.get_masses()))
-    has_velocities = atoms.get_kinetic_energy() >= _AT_REST
-    if args.temperature is None and not has_velocities:
-        warn("all copies start at rest, so they will move alike for ever; --temperature would set them apart")
-        return
-    kelvin = atoms.get_temperature() if args.temperature is None else args.temperature[0]
-    ensembles.draw_velocities(atoms, kelvin, rng)
-    if has_velocities:
-        print(f"Drew new velocities at {kelvin:.4g} K, so that the copies do not move alike", file=sys.stderr)
+def _is_on_ranks(atoms: Atoms, stored: Checkpoint | None) -> bool:
+    """Whether the run uses `Dynamics`. If it uses one of ASE's integrators instead, say why."""
+    if stored is not None:
+        name = stored.header["integrator"]
+        if name != ON_RANKS:
+            print(f"The run goes on with ASE's {name}, which began it", file=sys.stderr)
+        return name == ON_RANKS
+    constraint = ensembles.constraint_for_ase(atoms)
+    if constraint:
+        note = f"The ranks cannot keep the constraint {constraint}, so the run uses ASE's integrator, which is slower"
+        print(note, file=sys.stderr)
+    return constraint is None
 
 
 def _open_directory(args: argparse.Namespace, dynamics: MolecularDynamics, stored: Checkpoint | None) -> RunDirectory:
@@ -133,6 +128,9 @@ def _open_directory(args: argparse.Namespace, dynamics: MolecularDynamics, store
 
     `stored` was read before the model was loaded, with no lock. The directory must still hold that checkpoint.
     """
+    overtaken = InputError(f"another job has written to {args.output} since this one read it: start it again")
+    if args.resume and stored is None and (args.output / CHECKPOINT).exists():
+        raise overtaken  # that run has a seed of its own, and the refusal would otherwise blame that
     directory = RunDirectory(
         dynamics,
         args.output,
@@ -144,5 +142,5 @@ def _open_directory(args: argparse.Namespace, dynamics: MolecularDynamics, store
     expected_step = None if stored is None else stored.header["step"]
     resumed_step = None if directory.resumed_header is None else directory.resumed_header["step"]
     if resumed_step != expected_step:
-        raise InputError(f"another job has written to {args.output} since this one read it: start it again")
+        raise overtaken
     return directory

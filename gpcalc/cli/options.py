@@ -99,9 +99,9 @@ def warn_of_unread_state(args: argparse.Namespace, atoms: Atoms) -> None:
             warn(f"{atoms.calc.parameters['model']} does not read a {name}, so {source} has no effect")
 
 
-def add_output(parser: argparse.ArgumentParser, meaning: str) -> None:
+def add_output(parser: argparse.ArgumentParser, meaning: str, *, required: bool = True) -> None:
     """Declare -o, with `meaning` as its help, and --overwrite."""
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help=meaning)
+    parser.add_argument("-o", "--output", type=Path, required=required, metavar="OUT", help=meaning)
     parser.add_argument("--overwrite", action="store_true", help="replace what is there")
 
 

@@ -35,6 +35,9 @@ _DEFAULTS |= {
     "damping": 100.0,  # fs
     "frame_interval": 100,
     "log_interval": 10,
+    "msd_interval": 0,
+    "rdf_interval": 0,
+    "rdf_cutoff": None,
     "repeat": supercell.ONCE,
 }
 # The model may have moved, or may need more trust from a later gpcalc. `md` compares its checksum instead.

@@ -8,7 +8,10 @@
 - `log`: the columns of the log, and the numbers in a row
 - `system`: the constraints, charge, spin and model, which a checkpoint keeps for a new run to start from
 - `damage`: checksums that notice a changed trajectory or log
-- `integrators`: which of ASE's integrators can be resumed, and their state as plain data
+- `integrators`: which integrators can be resumed, and their state as plain data
+- `records`: reads what a run has recorded, and has the public `diffusion_coefficients`
+- `table`: reads a log, also one that a spreadsheet has saved
+- `diffusion`: a diffusion coefficient and its error, from mean squared displacements
 - `physics`: the density, the conserved energy, the drift of the centre of mass, and checks of the integrator
 - `ase_private`: everything that depends on ASE's internals
 """

@@ -40,10 +40,13 @@ class Checkpoint:
     def of(cls, dynamics: MolecularDynamics, marks: Marks, notes: Any) -> "Checkpoint":
         """Copy the state of an integrator that is between two steps."""
         atoms = dynamics.atoms
+        variables = integrators.variables(dynamics)
         header = {
             "format": _FORMAT,
             "version": _VERSION,
             "integrator": integrators.integrator_name(dynamics),
+            "setup": integrators.setup(dynamics),
+            "variables": list(variables),
             "step": dynamics.nsteps,
             "timestep": float(dynamics.dt),
             "marks": dict(marks),
@@ -58,7 +61,7 @@ class Checkpoint:
             "momenta": atoms.get_momenta(),
             "cell": atoms.cell.array.copy(),
         }
-        return cls(header, arrays | integrators.variables(dynamics))
+        return cls(header, arrays | variables)
 
     def atoms(self) -> Atoms:
         """Return the stored atoms, which have no constraints and no calculator."""
@@ -68,16 +71,18 @@ class Checkpoint:
         """Put an integrator and its atoms into the stored state.
 
         Raises:
-            InputError: They were not made in the same way as those that were stored.
+            InputError: They were not made in the same way as those that were stored. The atoms are then as before.
         """
         self._check_same_setup(dynamics)
         integrators.set_random_state(dynamics, self.header["random"])
-        integrators.set_variables(dynamics, self.arrays)
-        # Applying the constraints once more could change the last bits.
-        dynamics.atoms.set_cell(self.arrays["cell"], apply_constraint=False)
-        dynamics.atoms.set_positions(self.arrays["positions"], apply_constraint=False)
-        dynamics.atoms.set_momenta(self.arrays["momenta"], apply_constraint=False)
-        dynamics.nsteps = self.header["step"]
+        atoms = dynamics.atoms
+        before = (atoms.cell.array.copy(), atoms.get_positions(), atoms.get_momenta(), dynamics.nsteps)
+        _move(dynamics, self.arrays["cell"], self.arrays["positions"], self.arrays["momenta"], self.header["step"])
+        try:
+            integrators.set_variables(dynamics, self.arrays)
+        except InputError:
+            _move(dynamics, *before)
+            raise
 
     def _check_same_setup(self, dynamics: MolecularDynamics) -> None:
         atoms = dynamics.atoms
@@ -91,6 +96,10 @@ class Checkpoint:
             raise InputError("the run's atoms had other masses or periodic directions than these")
         if self.header["timestep"] != dynamics.dt:
             raise InputError(f"the run's timestep was {self.header['timestep']!r} in ASE's units, not {dynamics.dt!r}")
+        setup = integrators.setup(dynamics)
+        for name, value in self.header.get("setup", {}).items():
+            if setup[name] != value:
+                raise InputError(f"the run was made with {name}={value!r}, not {setup[name]!r}")
 
     def save(self, folder: Path, additions: dict[str, Any]) -> None:
         """Replace the folder's checkpoint atomically, with further entries in its header."""
@@ -129,9 +138,18 @@ class Checkpoint:
         return cls(header, arrays)
 
 
+def _move(dynamics: MolecularDynamics, cell: np.ndarray, positions: np.ndarray, momenta: np.ndarray, step: int) -> None:
+    # Applying the constraints once more could change the last bits.
+    dynamics.atoms.set_cell(cell, apply_constraint=False)
+    dynamics.atoms.set_positions(positions, apply_constraint=False)
+    dynamics.atoms.set_momenta(momenta, apply_constraint=False)
+    dynamics.nsteps = step
+
+
 def _missing_parts(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> list[str]:
     """Name what a checkpoint lacks. An archive's list of its files has no checksum, so damage there can hide one."""
-    variables = integrators.INTEGRATORS.get(header.get("integrator", ""), {})
+    in_version_1 = integrators.INTEGRATORS.get(header.get("integrator", ""), {})
+    variables = header.get("variables", in_version_1)
     missing = [name for name in _ARRAYS_OF_ATOMS if name not in arrays]
     missing += [name for name in variables if name not in arrays]
     missing += [key for key in _REQUIRED_IN_HEADER if key not in header]

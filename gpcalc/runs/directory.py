@@ -25,6 +25,7 @@ class RunDirectory:
 
     Attributes:
         folder: Where the files are.
+        intervals: The steps between frames, and between rows of the log.
         marks: How far the outputs have got.
         resumed_header: The header of the checkpoint whose state the integrator was given, or None for a new run.
     """
@@ -42,11 +43,10 @@ class RunDirectory:
         if resume and overwrite:
             raise InputError("a run cannot be both resumed and overwritten")
         self.folder = folder
+        self.intervals = (frame_interval, log_interval)
         self.marks = dict(outputs.NO_MARKS)
         self.resumed_header: dict[str, Any] | None = None
         self._dynamics = dynamics
-        self._frame_interval = frame_interval
-        self._log_interval = log_interval
         self._checksums: damage.Checksums = {}
         self._may_replace_files = overwrite
         self._earlier_seconds = 0.0  # of wall time, before the directory was last taken hold of
@@ -118,11 +118,12 @@ class RunDirectory:
         step = self._dynamics.nsteps
         if step <= self.marks["step"]:
             return
+        frame_interval, log_interval = self.intervals
         marks = self.marks | {"step": step}  # they count only once both outputs have the step
-        if self._frame_interval and step % self._frame_interval == 0:
+        if frame_interval and step % frame_interval == 0:
             outputs.check_size(self.folder, self.marks, outputs.TRAJECTORY)
             marks |= outputs.write_frame(self.folder, self._dynamics)
-        if self._log_interval and step % self._log_interval == 0:
+        if log_interval and step % log_interval == 0:
             outputs.check_size(self.folder, self.marks, outputs.LOG)
             marks |= outputs.write_row(self.folder, log.row_of(self._dynamics, self._wall_seconds()))
         self.marks = marks

@@ -1,4 +1,4 @@
-"""Which of ASE's integrators can be resumed, and their state as arrays and JSON."""
+"""Which integrators can be resumed, and their state as arrays and JSON."""
 
 import json
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 from ase.md.md import MolecularDynamics
 
+from gpcalc.dynamics.dynamics import Dynamics
 from gpcalc.errors import InputError
 from gpcalc.runs.ase_private import chains
 
-# For each integrator, the variables that it carries from step to step besides the atoms and the random numbers.
+ON_RANKS = "Dynamics"  # the name of gpcalc's own, which gives its state itself
+
+# For each of ASE's, the variables that it carries from step to step besides the atoms and the random numbers.
 # Each has its name in a checkpoint, and the path of its attribute.
 INTEGRATORS: dict[str, dict[str, str]] = {
     "VelocityVerlet": {},
@@ -25,25 +28,34 @@ INTEGRATORS: dict[str, dict[str, str]] = {
 
 
 def integrator_name(dynamics: object) -> str:
-    """Return the integrator's key in `INTEGRATORS`.
+    """Return the integrator's key in `INTEGRATORS`, or `ON_RANKS`.
 
     Raises:
         InputError: It is not one of these very classes. Even a subclass may have state that would not be saved.
     """
     kind = type(dynamics)
+    if kind is Dynamics:
+        return ON_RANKS
     if kind.__name__ not in INTEGRATORS or not kind.__module__.startswith("ase."):
-        raise InputError(f"{kind.__name__} cannot be checkpointed; these of ASE's can: {', '.join(INTEGRATORS)}")
+        raise InputError(
+            f"{kind.__name__} cannot be checkpointed; gpcalc's Dynamics can, and ASE's {', '.join(INTEGRATORS)}"
+        )
     return kind.__name__
 
 
 def variables(dynamics: MolecularDynamics) -> dict[str, np.ndarray]:
-    """Return copies of the integrator's variables, by their names in a checkpoint."""
+    """Return the integrator's variables, by their names in a checkpoint. Later steps do not change these arrays."""
+    if isinstance(dynamics, Dynamics):
+        return dynamics.variables()
     paths = INTEGRATORS[integrator_name(dynamics)]
     return {name: np.array(chains.read(dynamics, path)) for name, path in paths.items()}
 
 
 def set_variables(dynamics: MolecularDynamics, stored: dict[str, np.ndarray]) -> None:
-    """Give the integrator the variables of a checkpoint. If any has the wrong shape, none is changed."""
+    """Give the integrator the variables of a checkpoint. If any does not fit, none is changed."""
+    if isinstance(dynamics, Dynamics):
+        dynamics.set_variables(stored)
+        return
     for name, current in variables(dynamics).items():
         if stored[name].shape != current.shape:
             raise InputError(
@@ -52,6 +64,11 @@ def set_variables(dynamics: MolecularDynamics, stored: dict[str, np.ndarray]) ->
     for name, path in INTEGRATORS[integrator_name(dynamics)].items():
         value = stored[name].copy() if stored[name].ndim else stored[name].item()
         chains.write(dynamics, path, value)
+
+
+def setup(dynamics: MolecularDynamics) -> dict[str, Any]:
+    """Return the arguments that must be the same on a resume. Those of ASE's integrators are not compared."""
+    return dynamics.setup() if isinstance(dynamics, Dynamics) else {}
 
 
 def random_state(dynamics: MolecularDynamics) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from ase import Atoms, units
 from ase.md.md import MolecularDynamics
 
+from gpcalc.dynamics.dynamics import Dynamics
 from gpcalc.errors import InputError, warn
 
 # Drift is a motion of the centre of mass. The integrators that are not listed here keep it for ever.
@@ -28,6 +29,8 @@ def conserved_energy(dynamics: Any) -> float | None:
     """Return the energy in eV that an integrator keeps constant, or None if it keeps no account of its heat."""
     name = type(dynamics).__name__
     atoms = dynamics.atoms
+    if isinstance(dynamics, Dynamics):
+        return dynamics.get_conserved_energy()
     if name == "VelocityVerlet":
         return atoms.get_total_energy()
     if name == "Bussi":
@@ -58,6 +61,8 @@ def warn_of_drift(dynamics: MolecularDynamics) -> None:
     """Warn if the centre of mass moves, and the integrator will keep it moving."""
     name = type(dynamics).__name__
     if name in _DAMP_THE_DRIFT or name in _REMOVE_THE_DRIFT:
+        return
+    if isinstance(dynamics, Dynamics) and dynamics.thermostat == "langevin":
         return
     if speed := drift_speed(dynamics.atoms):
         warn(

@@ -1,4 +1,4 @@
-"""Run an ASE integrator so that it can go on after a kill at any moment."""
+"""Run dynamics so that they can go on after a kill at any moment."""
 
 import json
 import numbers
@@ -27,8 +27,8 @@ class CheckpointedRun:
     and the trajectory and the log go on from the checkpoint with no frame lost or repeated.
 
     Args:
-        dynamics: One of ASE's `VelocityVerlet`, `Langevin`, `Andersen`, `Bussi`, `NVTBerendsen`, `NPTBerendsen`,
-            `NoseHooverChainNVT`, `IsotropicMTKNPT` and `MTKNPT`, and not a subclass.
+        dynamics: A `Dynamics`, or one of ASE's `VelocityVerlet`, `Langevin`, `Andersen`, `Bussi`, `NVTBerendsen`,
+            `NPTBerendsen`, `NoseHooverChainNVT`, `IsotropicMTKNPT` and `MTKNPT`, and not a subclass.
         directory: Where the files go. It is made if it does not exist.
         resume: Go on from the directory's checkpoint. If it has none, the run starts from the beginning.
         overwrite: Replace a run that is already in the directory.
@@ -42,7 +42,8 @@ class CheckpointedRun:
 
     Raises:
         InputError: The directory holds a run that is neither resumed nor overwritten, another process is running in
-            it, its files are damaged, or its run was made with other atoms or another integrator.
+            it, its files are damaged, or its run was made with other atoms, another integrator or other arguments
+            of `Dynamics`.
     """
 
     def __init__(

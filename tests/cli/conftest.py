@@ -5,6 +5,8 @@ import pytest
 from gpcalc.cli import options
 from gpcalc.cli.main import main
 from gpcalc.cli.structures import read_frame, read_frames
+from tests.dynamics.systems import fluid
+from tests.toy_models import Toy
 
 
 @pytest.fixture
@@ -44,6 +46,22 @@ def shared_pool(pooled, monkeypatch):
 
     monkeypatch.setattr(options, "calculator", calculator)
     return calculator()
+
+
+@pytest.fixture
+def toy(pooled, monkeypatch, gpcalc):
+    """Commands run the toy model, whichever they name, on a pool that stays open. in.traj is a small fluid at rest."""
+
+    def calculator(args):
+        calc = pooled(Toy, workers=1, dtype="float64")
+        calc.close = lambda: None
+        calc.parameters |= {"model": args.model, "model_sha256": args.model}
+        return calc
+
+    monkeypatch.setattr(options, "calculator", calculator)
+    monkeypatch.setattr("gpcalc.cli.other_run.resolve_model", lambda name: argparse.Namespace(sha256=name))
+    fluid(None, counts=(3, 2, 2), kelvin=0).write("in.traj")
+    return pooled(Toy, workers=1, dtype="float64")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import inspect
 
 FUNCTIONS_AND_CLASSES = {
     "gpcalc": "GPCalculator CheckpointedRun attach show_progress",
-    "gpcalc.plot": "domains thermodynamics timings",
+    "gpcalc.plot": "domains overview thermodynamics timings",
     "gpcalc.testing": "check_model",
     "gpcalc.parallel": "Collectives CooperativeExchange Groups Prediction build_graph predict",
     "gpcalc.nn": "FeedForward Float8 Float8Gradients NeighbourAttention attend attend_float8",

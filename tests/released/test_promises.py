@@ -9,8 +9,10 @@ import ase.io
 import numpy as np
 import pytest
 import torch
+from ase import units
+from ase.md.verlet import VelocityVerlet
 
-from gpcalc import GPCalculator, plot
+from gpcalc import CheckpointedRun, Dynamics, GPCalculator, InputError, plot
 from gpcalc.catalogue.entries import find_entry
 from gpcalc.cli import options
 from gpcalc.cli.main import main
@@ -101,8 +103,21 @@ def test_a_stored_run_goes_on_as_that_release_would(resume, name):
     assert [atoms.info["step"] for atoms in frames] == [0, 2, 4, 6, 8] and frames[:3] == before[0]
     log = (folder / "log.csv").read_text()
     assert log.startswith(before[1]) and log.count("\n") == 10
+    assert np.loadtxt(folder / "log.csv", delimiter=",", skiprows=1).shape == (9, 9)
     assert len(plot.thermodynamics(folder).axes) == 3 + name.startswith("npt")
     go_on()  # what this release has added to the directory opens too
+
+
+def test_a_stored_run_goes_on_in_a_script(pooled, tmp_path):
+    folder = shutil.copytree(RELEASED / "nve", tmp_path / "nve")
+    atoms = ase.io.read(RELEASED / "start.extxyz")
+    atoms.calc = pooled(MODEL, workers=1, dtype="float64")
+    with pytest.raises(InputError, match="the run used VelocityVerlet, not Dynamics"):
+        CheckpointedRun(Dynamics(atoms, units.fs, ensemble="nve"), folder, resume=True)
+    CheckpointedRun(VelocityVerlet(atoms, units.fs), folder, resume=True, log_interval=1).run(8)
+    expected = ase.io.read(RELEASED / "nve-at-step-8.extxyz")
+    np.testing.assert_allclose(atoms.positions, expected.positions, rtol=0, atol=1e-6)
+    assert np.loadtxt(folder / "log.csv", delimiter=",", skiprows=1).shape == (9, 9)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,5 @@
-"""Pictures of a calculator's domains and timings, and of a run's log.
+"""Pictures of how a calculator has divided the atoms among its ranks, and of where their time goes."""
 
-Each function returns a matplotlib figure. A notebook shows it by itself, and a script can call its `savefig`.
-"""
-
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +11,6 @@ from matplotlib.ticker import MaxNLocator
 from gpcalc.calculator import GPCalculator
 from gpcalc.domain.layout import Layout
 from gpcalc.errors import InputError
-from gpcalc.runs.outputs import LOG
-
-__all__ = ["domains", "thermodynamics", "timings"]
 
 _NOTHING_TO_DRAW = "there is nothing to draw yet: let the calculator compute a structure first"
 
@@ -30,25 +23,6 @@ _ALL_MARKERS_AREA = 20_000
 _LEAST_MARKER_AREA = 1
 _MOST_MARKER_AREA = 80
 _LEGEND_MARKER_AREA = 40
-
-# The columns of ASE's log, and their names in gpcalc's. ASE gives energies either in total or per atom.
-_ASE_COLUMNS = {
-    "Time[ps]": "time_ps",
-    "T[K]": "temperature_K",
-    "Epot[eV]": "potential_eV",
-    "Etot[eV]": "total_eV",
-    "Epot/N[eV]": "potential_eV",
-    "Etot/N[eV]": "total_eV",
-}
-_ASE_NAMED_COLUMNS = 5  # six stresses may follow them, under a single name
-
-# For each panel of `thermodynamics`: the label of its axis, the columns that it draws, and their names in its legend.
-_PANELS: dict[str, dict[str, str | None]] = {
-    "Temperature, K": {"temperature_K": None},
-    "Energy, eV": {"potential_eV": "potential", "total_eV": "total"},
-    "Pressure, GPa": {"pressure_GPa": None},
-    "Density, g/cm³": {"density_g_cm3": None},
-}
 
 
 def domains(calc: GPCalculator, rank: int = 0) -> Figure:
@@ -185,62 +159,3 @@ def timings(calc: GPCalculator) -> Figure:
     axes.set_title(f"{Path(report.model).name}, mean of {report.steps:,} steps", parse_math=False)
     figure.legend(loc="outside lower center", ncols=len(phases), frameon=False, columnspacing=1)
     return figure
-
-
-def thermodynamics(log: str | os.PathLike) -> Figure:
-    """Draw a run's temperature, energies, pressure and density against time.
-
-    There is a panel for each of these that the log holds. The density is left out if it is constant. The run may still
-    be going on.
-
-    Args:
-        log: The directory of a `CheckpointedRun` or of `gpcalc md`, or its log.csv, or the `logfile` of ASE's dynamics.
-
-    Returns:
-        A figure with the panels one above the other.
-
-    Raises:
-        InputError: If the file is no such log, or has no rows yet.
-    """
-    path = Path(log)
-    if path.is_dir():
-        path = path / LOG
-    columns = _read_log(path)
-    if "density_g_cm3" in columns and np.ptp(columns["density_g_cm3"]) == 0:
-        del columns["density_g_cm3"]
-    panels = {label: curves for label, curves in _PANELS.items() if all(name in columns for name in curves)}
-
-    height = 0.6 + 1.8 * len(panels)  # inches: the margins, and the panels
-    figure, grid = plt.subplots(len(panels), sharex=True, squeeze=False, figsize=(7, height), layout="constrained")
-    for axes, (label, curves) in zip(grid[:, 0], panels.items(), strict=True):
-        for name, legend_entry in curves.items():
-            axes.plot(columns["time_ps"], columns[name], label=legend_entry)
-        axes.set_ylabel(label)
-        axes.ticklabel_format(useOffset=False)
-        if len(curves) > 1:
-            axes.legend(frameon=False)
-    grid[-1, 0].set_xlabel("Time, ps")
-    figure.align_ylabels()
-    return figure
-
-
-def _read_log(path: Path) -> dict[str, np.ndarray]:
-    """Read gpcalc's log or ASE's. Return the columns that hold any number, under the names that gpcalc's log uses."""
-    # What follows the last newline is either nothing, or a line that is still being written.
-    lines = path.read_text(errors="replace").split("\n")[:-1]
-    no_rows = InputError(f"{path} has no rows of a run's log.csv, or of the log of ASE's dynamics")
-    if len(lines) < 2:
-        raise no_rows
-
-    header = lines[0]
-    is_csv = "," in header
-    separator = "," if is_csv else None  # None stands for any white space, which ASE uses
-    names = [_ASE_COLUMNS.get(name, name) for name in header.strip().split(separator)]
-    if "time_ps" not in names:
-        raise no_rows
-
-    rows = [line for line in lines if line != header]  # ASE writes the header again whenever it appends a run
-    width = len(names) if is_csv else _ASE_NAMED_COLUMNS
-    table = np.genfromtxt(rows, delimiter=separator, usecols=range(width), ndmin=2)
-    columns = zip(names, table.T, strict=False)
-    return {name: values for name, values in columns if np.isfinite(values).any()}

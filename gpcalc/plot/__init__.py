@@ -1,0 +1,14 @@
+"""Pictures of a calculator's domains and timings, and of what a run has recorded.
+
+Each function returns a matplotlib figure. A notebook shows it by itself, and a script can call its `savefig`.
+
+- `ranks`: the domains and the timings of a calculator
+- `runs`: the figures of a run
+- `log_panels`: their panels that show the log
+- `statistics_panels`: their panels that show displacements and distribution functions
+"""
+
+from gpcalc.plot.ranks import domains, timings
+from gpcalc.plot.runs import overview, thermodynamics
+
+__all__ = ["domains", "overview", "thermodynamics", "timings"]
