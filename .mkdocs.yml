@@ -19,6 +19,7 @@ nav:
   - Start here: index.md
   - Using gpcalc:
       - calculator.md
+      - dynamics.md
       - switching.md
       - models.md
       - command-line.md

@@ -5,7 +5,6 @@ Every task runs this script, as in `srun python attached.py`. Plain `python atta
 
 from ase import units
 from ase.build import bulk
-from ase.md.verlet import VelocityVerlet
 
 import gpcalc
 
@@ -16,6 +15,6 @@ atoms = bulk("Si", cubic=True).repeat(4)
 atoms.rattle(0.05, seed=0)
 atoms.calc = gpcalc.GPCalculator("sevennet-0", launcher="attach")
 
-dynamics = VelocityVerlet(atoms, timestep=1 * units.fs)
+dynamics = gpcalc.Dynamics(atoms, timestep=1 * units.fs, ensemble="nve")
 dynamics.run(10)
 print(atoms.calc.report())

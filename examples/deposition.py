@@ -1,4 +1,7 @@
-"""Drop silver atoms on a copper surface. The calculator needs no restart when atoms or elements are added."""
+"""Drop silver atoms on a copper surface, with one of ASE's own integrators.
+
+The calculator needs no restart when atoms or elements are added.
+"""
 
 import numpy as np
 from ase import Atom, units

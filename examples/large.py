@@ -8,9 +8,8 @@ import sys
 
 from ase import units
 from ase.build import bulk
-from ase.md.verlet import VelocityVerlet
 
-from gpcalc import GPCalculator
+from gpcalc import Dynamics, GPCalculator
 
 cells_per_side = int(sys.argv[1]) if len(sys.argv) > 1 else 10
 atoms = bulk("Si", cubic=True).repeat(cells_per_side)
@@ -18,6 +17,6 @@ atoms.rattle(0.05, seed=0)
 atoms.calc = GPCalculator("sevennet-0")
 
 # The trajectory is binary and seldom written, since writing text on every step would cost more than the forces.
-dynamics = VelocityVerlet(atoms, timestep=1 * units.fs, trajectory="large.traj", loginterval=100)
+dynamics = Dynamics(atoms, timestep=1 * units.fs, ensemble="nve", trajectory="large.traj", loginterval=100)
 dynamics.run(2)
 print(atoms.calc.report())

@@ -2,9 +2,8 @@
 
 from ase import units
 from ase.build import bulk
-from ase.md.verlet import VelocityVerlet
 
-from gpcalc import GPCalculator
+from gpcalc import Dynamics, GPCalculator
 
 atoms = bulk("Si", cubic=True).repeat(4)
 atoms.rattle(0.05, seed=0)
@@ -12,6 +11,6 @@ atoms.rattle(0.05, seed=0)
 # The calculator takes every GPU of the cluster, or else every core, and gives them back at the end of the block.
 with GPCalculator("sevennet-0", launcher="ray") as calc:
     atoms.calc = calc
-    dynamics = VelocityVerlet(atoms, timestep=1 * units.fs)
+    dynamics = Dynamics(atoms, timestep=1 * units.fs, ensemble="nve")
     dynamics.run(10)
     print(calc.report())

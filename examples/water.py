@@ -3,9 +3,8 @@
 import numpy as np
 from ase import Atoms, units
 from ase.build import molecule
-from ase.md.langevin import Langevin
 
-from gpcalc import GPCalculator
+from gpcalc import Dynamics, GPCalculator
 
 # Put a randomly turned molecule on each point of a 10 × 10 × 10 grid.
 rng = np.random.default_rng(0)
@@ -19,16 +18,16 @@ for grid_point in np.ndindex(10, 10, 10):
     water.translate(np.array(grid_point) * spacing)
     atoms += water
 
-# This is the only line that needs gpcalc. It divides the atoms between two worker processes, which are called ranks.
+# The calculator divides the atoms between two worker processes, which are called ranks.
 atoms.calc = GPCalculator("sevennet-0", workers=2)
 
-dynamics = Langevin(
+# The ranks move the atoms too. Any of ASE's integrators would work in place of this one.
+dynamics = Dynamics(
     atoms,
     timestep=0.5 * units.fs,
     temperature_K=300,
-    friction=0.1 / units.fs,
-    fixcm=False,
-    rng=rng,
+    damping=10 * units.fs,  # the thermostat acts quickly, since the molecules start far from equilibrium
+    seed=0,
     logfile="-",  # print the log
     loginterval=10,
 )

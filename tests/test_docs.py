@@ -22,7 +22,7 @@ from ase.neighborlist import neighbor_list
 from nbclient import NotebookClient
 
 from examples.transformer import Transformer
-from gpcalc import GPCalculator
+from gpcalc import Dynamics, GPCalculator
 from gpcalc.catalogue.entries import ENTRIES
 from gpcalc.cli.main import _parser
 from gpcalc.parallel import Groups, build_graph, predict
@@ -237,6 +237,12 @@ def test_the_first_code_gives_the_energy_of_silicon(page):
 
 
 @pytest.mark.slow
+def test_the_code_on_dynamics_gives_the_bond_length_of_silicon():
+    (distance,) = run_the_first_code_on("docs/dynamics.md")
+    assert distance == pytest.approx(5.43 * np.sqrt(3) / 4, abs=0.04)
+
+
+@pytest.mark.slow
 def test_the_code_on_own_models_gives_the_stress_of_its_formula():
     def energy(strain):
         distances = neighbor_list("d", bulk("Cu", a=3.61 * (1 + strain)), 4.0)
@@ -259,6 +265,7 @@ def test_the_manual_names_what_the_code_has_and_its_links_lead_somewhere():
     arguments = [name for name in inspect.signature(GPCalculator).parameters if name != "unknown"]
     for page, names in {
         "calculator": arguments,
+        "dynamics": inspect.signature(Dynamics).parameters,
         "models": [e.name for e in ENTRIES],
         "command-line": INTEGRATORS,
     }.items():

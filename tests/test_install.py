@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 # The tests that lean most on ASE's insides, which run again with its lowest release.
 LEANING_ON_ASE = [
     "runs",
+    "dynamics/test_interface.py",
     "cli/formats",
     "cli/test_md.py",
     "cli/test_outputs.py",

@@ -22,6 +22,8 @@ def transform(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
     The product is taken in pieces that are too small to wake BLAS's threads, which would spin on the ranks' cores.
     """
+    if len(points) <= _ROWS_PER_PRODUCT:
+        return points @ matrix
     result = np.empty(points.shape)
     for start in range(0, len(points), _ROWS_PER_PRODUCT):
         rows = slice(start, start + _ROWS_PER_PRODUCT)

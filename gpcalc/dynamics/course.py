@@ -12,6 +12,7 @@ from gpcalc.motion.balance import Balance
 from gpcalc.motion.recipe import Recipe
 from gpcalc.motion.records import SAMPLED_STEP, Records
 from gpcalc.motion.state import LISTED_POSITIONS, MOMENTA, POSITIONS, Bath, Common
+from gpcalc.pool.evaluation import Evaluation
 from gpcalc.pool.point import PerAtom, Point
 
 
@@ -74,6 +75,15 @@ class Course:
         atoms.cell.array[:] = self.point.common.cell
         atoms.set_positions(self.point.arrays[POSITIONS].whole(), apply_constraint=False)
         atoms.set_momenta(self.point.arrays[MOMENTA].whole(), apply_constraint=False)
+
+    def results(self) -> Evaluation:
+        """Return the point's results. Their layout has the atoms where they are now, as pictures of it expect."""
+        evaluation = self.point.evaluation
+        assert evaluation is not None
+        layout = evaluation.layout
+        cell = self.point.common.cell
+        reference = replace(layout.reference, positions=self.point.arrays[POSITIONS].whole(), cell=cell)
+        return replace(evaluation, layout=replace(layout, reference=reference, lattice=layout.lattice.deformed(cell)))
 
     def _check_records_survive(self, cast: Cast, recipe: Recipe) -> None:
         old = self.cast.bodies

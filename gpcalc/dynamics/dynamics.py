@@ -262,7 +262,7 @@ class Dynamics(MolecularDynamics):
                     self._unobserved_step = self.nsteps
                 self.masses = course.cast.bodies.masses[:, None]
                 if point.evaluation is not None and (has_results or point is not course.point):
-                    store_results(calc, atoms, point.evaluation)
+                    store_results(calc, atoms, self._course.results())
 
     def _current(self) -> Course:
         """Return the run as it stands, with whatever the user has changed since the last step."""

@@ -91,6 +91,9 @@ def test_results_are_current_with_no_new_evaluation(pooled):
         md.attach(observer, interval=10)
     md.run(10)
     check()
+    drawn = calc._evaluation.layout  # by plot.domains
+    assert (drawn.reference.positions == atoms.positions).all()
+    assert abs(np.linalg.det(drawn.lattice.basis)) == pytest.approx(atoms.get_volume())
 
 
 def test_a_step_job_does_not_trust_lists_that_dynamics_has_replaced(calc):

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpcalc import InputError
 from gpcalc.dynamics.statistics import MeanSquaredDisplacements, RadialDistributions
+from gpcalc.pool.point import Point
 from tests.dynamics.systems import TIMESTEP, dynamics, fluid
 from tests.helpers import slow
 from tests.toy_models import Toy
@@ -82,6 +83,19 @@ def test_they_equal_those_of_a_dense_trajectory(pooled, name, workers):
 
     assert_array_equal(MeanSquaredDisplacements.from_variables(md.variables())["C"], msd["C"])
     assert_array_equal(RadialDistributions.from_variables(md.variables())["C", "C"], rdf["C", "C"])
+
+
+def test_the_ranks_send_each_time_origin_only_once(pooled, monkeypatch):
+    sent = []
+    followed_by = Point.followed_by
+
+    def noting(point, reports, evaluation=None):
+        sent.extend(name for name, array in reports[0].arrays.items() if array is not None and "origin" in name)
+        return followed_by(point, reports, evaluation)
+
+    monkeypatch.setattr(Point, "followed_by", noting)
+    frames_of(dynamics(fluid(pooled(Toy, workers=1, dtype="float64")), "nve", msd_interval=1), 20)
+    assert sent == ["msd_origin_0", "msd_origin_8", "msd_origin_16"]
 
 
 def test_fixed_atoms_are_left_out_and_give_a_frame_of_rest(pooled):

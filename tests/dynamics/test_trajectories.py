@@ -213,6 +213,7 @@ def test_the_fused_families(family):
         assert_follows_ase(atoms, "nose-hoover", atoms.calc.share(), steps=20)
 
 
+@pytest.mark.filterwarnings("ignore:atoms .* apart")
 @pytest.mark.parametrize("name", ["npt-anisotropic", slow("langevin"), slow("bussi"), slow("nose-hoover"), slow("npt")])
 def test_the_lists_hold_on_every_step_under_a_violent_bath(pooled, name):
     """No atom may have used up the skin, by the rule that the driver applies for ASE's integrators."""

@@ -6,13 +6,15 @@ import importlib
 import inspect
 
 FUNCTIONS_AND_CLASSES = {
-    "gpcalc": "GPCalculator CheckpointedRun attach show_progress",
+    "gpcalc": "GPCalculator CheckpointedRun Dynamics attach show_progress",
+    "gpcalc.dynamics.statistics": "MeanSquaredDisplacements RadialDistributions",
     "gpcalc.plot": "domains overview thermodynamics timings",
     "gpcalc.testing": "check_model",
     "gpcalc.parallel": "Collectives CooperativeExchange Groups Prediction build_graph predict",
     "gpcalc.nn": "FeedForward Float8 Float8Gradients NeighbourAttention attend attend_float8",
 }
-ERRORS = "GPCalcError", "GPCalcWarning", "InputError", "ModelError", "WorkerError"
+INTERNAL_METHODS = "stops", "setup", "variables", "set_variables", "from_variables"  # they serve checkpoints
+ERRORS = "ExplosionError", "GPCalcError", "GPCalcWarning", "InputError", "ModelError", "WorkerError"
 
 
 def arguments(function):
@@ -32,7 +34,8 @@ def callables():
             item = getattr(importlib.import_module(module), name)
             found[f"{module}.{name}"] = arguments(item)
             for member, method in inspect.getmembers(item, inspect.isroutine) if inspect.isclass(item) else ():
-                if not member.startswith("_") and (getattr(method, "__module__", None) or "").startswith("gpcalc"):
+                is_internal = member.startswith("_") or member in INTERNAL_METHODS
+                if not is_internal and (getattr(method, "__module__", None) or "").startswith("gpcalc"):
                     found[f"{module}.{name}.{member}"] = arguments(method)
     return found
 

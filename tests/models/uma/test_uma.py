@@ -5,16 +5,18 @@ import importlib.metadata
 import importlib.util
 import io
 import os
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from ase import Atoms
+from ase import Atoms, units
 from ase.build import molecule
 from ase.io import read
+from ase.md.verlet import VelocityVerlet
 from numpy.testing import assert_allclose
 
-from gpcalc import GPCalculator, GPCalcWarning, InputError, ModelError
+from gpcalc import Dynamics, GPCalculator, GPCalcWarning, InputError, ModelError
 from gpcalc.catalogue.source import ModelSource, resolve_model
 from gpcalc.models.load import convert_model, load_model
 from tests.backends.gpu import pretend
@@ -60,6 +62,22 @@ def assert_matches(calc, path, dtype, **info):
 def test_a_checkpoint_by_its_path(folder):
     with GPCalculator(folder / "uma-1.2.pt", head="omat", workers=1) as calc:
         assert_matches(calc, folder / "uma-1.2+omat.traj", "float32")
+
+
+@pytest.mark.slow
+def test_dynamics_on_the_ranks_follows_ase_and_reads_the_charge(folder):
+    def positions_after(make):
+        atoms = molecule("CH3OH")
+        atoms.info = {"charge": 1, "spin": 2}
+        atoms.calc = calc.share()
+        md = make(atoms, timestep=0.5 * units.fs)
+        md.run(5)
+        atoms.info = {"charge": 0, "spin": 1}
+        md.run(5)
+        return atoms.positions
+
+    with GPCalculator(folder / "uma-1.2.pt", head="omol", workers=2, dtype="float64") as calc:
+        assert_allclose(positions_after(partial(Dynamics, ensemble="nve")), positions_after(VelocityVerlet), atol=1e-10)
 
 
 class AllCases(torch.nn.Module):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import signal
 import threading
 
 import numpy as np
@@ -22,6 +23,21 @@ def dynamics(calc, steps, start=None):
     return atoms
 
 
+def on_the_ranks(calc, kill_at=None):
+    """The same silicon under `Dynamics`. Returns its coordinates, and then its bonds per atom."""
+    from gpcalc import Dynamics
+
+    atoms = heat(silicon(2), 2000)
+    atoms.calc = calc
+    md = Dynamics(atoms, units.fs, temperature_K=2000, seed=0, rdf_interval=10)
+    if kill_at is not None:
+        md.attach(lambda: os.kill(calc.report().ranks[1].pid, signal.SIGKILL), interval=-kill_at)
+    md.run(40)
+    rdf = md.get_rdf()
+    shells = rdf["Si", "Si"] * 4 * np.pi * rdf.distances**2 * 0.04 * len(atoms) / atoms.get_volume()
+    return [*atoms.positions.ravel().tolist(), round(float(shells[rdf.distances < 3].sum()), 1)]
+
+
 def main(orders):
     import time
     import warnings
@@ -31,7 +47,7 @@ def main(orders):
 
     warnings.simplefilter("always", gpcalc.GPCalcWarning)
     scope = {"gpcalc": gpcalc, "np": np, "os": os, "time": time, "dynamics": dynamics, **vars(oracles)}
-    scope |= {"Toy": toy_models.Toy, "silicon": silicon}
+    scope |= {"Toy": toy_models.Toy, "silicon": silicon, "on_the_ranks": on_the_ranks}
     with open(orders) as lines:
         for line in lines:
             scope["answer"] = None

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 from benchmarks.hosts import Hosts
-from tests.pool.launchers.job import Script, dynamics
+from tests.pool.launchers.job import Script, dynamics, on_the_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.hosts]
 pytest.importorskip("ray")  # importing it starts nothing
@@ -21,6 +21,7 @@ def scratch():
 def test_a_cluster_through_a_lost_actor_a_lost_node_and_a_cut_link(pooled, tmp_path, scratch):
     """One story, since a cluster is slow to start. Three nodes have a core each, so one is spare."""
     expected = dynamics(pooled(workers=2, dtype="float32"), 100).positions.tolist()
+    expected_on_the_ranks = on_the_ranks(pooled(workers=2, dtype="float32"))
     no_weights = {"GPCALC_CACHE": str(tmp_path / "empty"), "PIP_NO_INDEX": "1"}
     with Hosts(3) as hosts:
         address = hosts.start_ray([1, 1, 1], scratch, no_weights)
@@ -42,6 +43,7 @@ def test_a_cluster_through_a_lost_actor_a_lost_node_and_a_cut_link(pooled, tmp_p
         script("assert_matches(REFERENCES / 'sevennet-0.extxyz', calc, 'float32')")
         assert len(occupied()) == 2 and not (tmp_path / "empty" / "models").exists()
 
+        assert script("answer = on_the_ranks(calc)") == pytest.approx(expected_on_the_ranks, abs=1e-4)
         script("atoms = dynamics(calc, 30)")
         script("import psutil; psutil.Process(calc.report().ranks[1].pid).parent().kill()")
         script("dynamics(calc, 30, atoms)")
