@@ -2,21 +2,20 @@
 
 from ase import units
 from ase.build import bulk
-from ase.md.nose_hoover_chain import IsotropicMTKNPT
 
-from gpcalc import CheckpointedRun, GPCalculator, show_progress
+from gpcalc import CheckpointedRun, Dynamics, GPCalculator, show_progress
 
 atoms = bulk("Si", cubic=True).repeat(2)
 atoms.rattle(0.1, seed=0)
 atoms.calc = GPCalculator("sevennet-0")
 
-dynamics = IsotropicMTKNPT(
+dynamics = Dynamics(
     atoms,
     timestep=2 * units.fs,
+    ensemble="npt",
     temperature_K=1000,
-    pressure_au=5 * units.GPa,
-    tdamp=50 * units.fs,  # how quickly the thermostat acts
-    pdamp=300 * units.fs,  # how quickly the barostat acts
+    pressure_GPa=5,
+    damping=30 * units.fs,  # how quickly the thermostat acts; the barostat takes ten times as long
 )
 show_progress(dynamics)
 

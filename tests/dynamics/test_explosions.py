@@ -32,7 +32,7 @@ def exploded(make, message):
     return md
 
 
-@pytest.mark.parametrize("workers", [slow(1), 3])
+@pytest.mark.parametrize("workers", [1, slow(3)])
 def test_a_time_step_that_is_too_long_for_one_light_atom(pooled, workers):
     def make():
         atoms = fluid(pooled(Toy, workers=workers, dtype="float64"))

@@ -49,7 +49,7 @@ def dense_distribution(frames, first, second, edges):
     return total / len(frames)
 
 
-@pytest.mark.parametrize(("name", "workers"), [("npt-anisotropic", 3), slow("langevin", 1), slow("nve", 3)])
+@pytest.mark.parametrize(("name", "workers"), [("npt", 1), slow("npt-anisotropic", 3), slow("langevin", 3)])
 def test_they_equal_those_of_a_dense_trajectory(pooled, name, workers):
     """The atoms drift, are wrapped and change their owners, and the cell is much thinner than the cutoff."""
     atoms = fluid(pooled(Toy, workers=workers, dtype="float64"), counts=(8, 2, 2))

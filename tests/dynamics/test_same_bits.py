@@ -14,7 +14,7 @@ from tests.toy_models import Toy
 
 STEPS = 120
 RECORDING = {"msd_interval": 2, "rdf_interval": 15, "rdf_cutoff": 5.0}
-CASES = [("langevin", 3), ("npt", 1)]
+CASES = [("langevin", 1)]
 CASES += [slow(name, workers) for name in ENSEMBLES for workers in (1, 3) if (name, workers) not in CASES]
 
 
@@ -65,6 +65,7 @@ def test_stops_and_resumes_change_nothing(pooled, name, workers):
     assert_same_state(md, unbroken)
 
 
+@pytest.mark.slow
 def test_a_resume_on_other_ranks_goes_on_with_the_same_run(pooled):
     md = prepared(pooled(Toy, workers=3, dtype="float64"), "langevin")
     md.run(40)

@@ -43,9 +43,9 @@ def assert_follows_ase(atoms, name, oracle_calc, steps=100):
 @pytest.mark.parametrize(
     ("name", "workers"),
     [
-        ("nve", 1),
-        ("nose-hoover", 1),
-        ("npt", 1),
+        slow("nve", 1),
+        slow("nose-hoover", 1),
+        slow("npt", 1),
         ("npt-anisotropic", 3),
         slow("nve", 3),
         slow("nose-hoover", 3),
@@ -71,7 +71,7 @@ CONSTRAINTS = {
 @pytest.mark.parametrize(
     ("name", "constraints", "workers"),
     [
-        ("nve", "centre", 3),
+        slow("nve", "centre", 3),
         ("nose-hoover", "cartesian", 1),
         slow("nve", "atoms", 3),
         slow("nve", "cartesian", 1),
@@ -86,7 +86,7 @@ def test_it_follows_ase_under_constraints(pooled, name, constraints, workers):
     assert_follows_ase(atoms, name, pooled(Toy, workers=1, dtype="float64"))
 
 
-@pytest.mark.parametrize("name", ["langevin", slow("bussi")])
+@pytest.mark.parametrize("name", [slow("langevin"), slow("bussi")])
 def test_with_noise_one_rank_and_three_agree(pooled, name):
     def run(workers, seed):
         atoms = fluid(pooled(Toy, workers=workers, dtype="float64"))
@@ -99,7 +99,7 @@ def test_with_noise_one_rank_and_three_agree(pooled, name):
     assert abs(run(workers=1, seed=2) - alone).max() > 0.1
 
 
-@pytest.mark.parametrize("name", ["langevin", slow("nve"), slow("bussi"), slow("nose-hoover")])
+@pytest.mark.parametrize("name", [slow("langevin"), slow("nve"), slow("bussi"), slow("nose-hoover")])
 def test_constraints_that_overlap_all_hold(pooled, name):
     """The momenta that the atoms come with keep to none of them."""
     atoms = fluid(pooled(Toy, workers=3, dtype="float64"))
@@ -112,6 +112,7 @@ def test_constraints_that_overlap_all_hold(pooled, name):
     assert_allclose(atoms.get_center_of_mass(), start.get_center_of_mass(), rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_under_npt_a_fixed_centre_keeps_its_place_in_the_cell(pooled):
     atoms = fluid(pooled(Toy, workers=3, dtype="float64"))
     atoms.set_constraint(FixCom())
@@ -188,7 +189,7 @@ def thin(atoms):
     return atoms
 
 
-@pytest.mark.parametrize("shape", [two_atoms, slow(cluster), slow(slab), slow(thin)])
+@pytest.mark.parametrize("shape", [slow(two_atoms), slow(cluster), slow(slab), slow(thin)])
 def test_any_shape_of_structure(pooled, shape):
     atoms = shape(fluid(None))
     atoms.calc = pooled(Toy, workers=3, dtype="float64")

@@ -15,8 +15,10 @@ from gpcalc.pool.jobs import advance
 from gpcalc.protocol.messages import Saving
 from gpcalc.runtime.signals import Interrupts, Terminated
 from tests.dynamics.systems import assert_same_state, dynamics, fluid
-from tests.helpers import pids, running, slow
+from tests.helpers import pids, running
 from tests.toy_models import Scripted
+
+pytestmark = pytest.mark.slow
 
 STEPS = 150
 
@@ -50,7 +52,6 @@ def evaluations(folder):
     return len(Path(folder, "evaluations").read_text())
 
 
-@pytest.mark.slow
 def test_a_run_survives_more_losses_than_one_step_would(calc, tmp_path, monkeypatch):
     monkeypatch.setattr(advance, "_SECONDS_ON_TRIAL", 0.0)
     kill = ("signal", None, signal.SIGKILL)
@@ -63,7 +64,6 @@ def test_a_run_survives_more_losses_than_one_step_would(calc, tmp_path, monkeypa
     assert_as_if_undisturbed(md, calc)
 
 
-@pytest.mark.slow
 def test_a_rank_that_is_lost_while_an_observer_runs(calc):
     md = prepared(calc)
     md.attach(lambda: os.kill(pids(calc)[0], signal.SIGKILL), interval=-25)
@@ -72,7 +72,6 @@ def test_a_rank_that_is_lost_while_an_observer_runs(calc):
     assert_as_if_undisturbed(md, calc)
 
 
-@pytest.mark.slow
 def test_a_loss_that_comes_again_and_again_ends_the_run(calc, tmp_path):
     kills = {f"at{count}": ("signal", None, signal.SIGKILL) for count in range(40, 50)}
     md = prepared(calc, tmp_path, **kills)
@@ -82,7 +81,6 @@ def test_a_loss_that_comes_again_and_again_ends_the_run(calc, tmp_path):
     assert_as_if_undisturbed(md, calc)
 
 
-@pytest.mark.slow
 def test_after_an_exception_on_a_rank_the_run_can_go_on(calc, tmp_path):
     md = prepared(calc, tmp_path, at40=("fail",))
     with pytest.raises(WorkerError, match="no such layer"):
@@ -92,9 +90,7 @@ def test_after_an_exception_on_a_rank_the_run_can_go_on(calc, tmp_path):
     assert_as_if_undisturbed(md, calc)
 
 
-@pytest.mark.parametrize(
-    ("number", "exception"), [slow(signal.SIGINT, KeyboardInterrupt), slow(signal.SIGTERM, SystemExit)]
-)
+@pytest.mark.parametrize(("number", "exception"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_stops_the_ranks_at_a_whole_step_and_keeps_them(calc, tmp_path, number, exception):
     before = pids(calc.start())
     md = prepared(calc, tmp_path, at40=("signal", os.getpid(), number))
@@ -107,7 +103,6 @@ def test_a_signal_stops_the_ranks_at_a_whole_step_and_keeps_them(calc, tmp_path,
     assert_as_if_undisturbed(md, calc)
 
 
-@pytest.mark.slow
 def test_a_step_that_is_too_slow_to_wait_for_is_given_up(calc, tmp_path, monkeypatch):
     monkeypatch.setattr(long_round, "_STOP_PATIENCE", 0.3)
     before = pids(calc.start())
@@ -120,7 +115,6 @@ def test_a_step_that_is_too_slow_to_wait_for_is_given_up(calc, tmp_path, monkeyp
     assert_as_if_undisturbed(md, calc)
 
 
-@pytest.mark.slow
 def test_ctrl_c_at_any_moment_loses_no_step_and_no_observer(calc):
     md = prepared(calc.start())
     observed = []
@@ -137,7 +131,6 @@ def test_ctrl_c_at_any_moment_loses_no_step_and_no_observer(calc):
     assert_as_if_undisturbed(md, calc)
 
 
-@pytest.mark.slow
 def test_the_scripts_own_handler_decides_what_a_signal_does(calc, tmp_path):
     heard = []
     previous = signal.signal(signal.SIGTERM, lambda *_: heard.append(time.monotonic()))
@@ -149,7 +142,6 @@ def test_the_scripts_own_handler_decides_what_a_signal_does(calc, tmp_path):
     assert len(heard) == 1 and md.nsteps == 60
 
 
-@pytest.mark.slow
 def test_a_structure_that_outgrows_the_memory_is_refused_in_mid_run(monkeypatch):
     with GPCalculator(Scripted(), workers=1, dtype="float64") as calc:
         atoms = fluid(calc, counts=(8, 8, 8))

@@ -77,7 +77,7 @@ def volume_under_pressure(calc):
     atoms = bulk("Si", cubic=True).repeat(2)
     atoms.rattle(0.1, seed=0)
     atoms.calc = calc
-    times = {"tdamp": 50 * units.fs, "pdamp": 300 * units.fs}
+    times = {"tdamp": 30 * units.fs, "pdamp": 300 * units.fs}
     IsotropicMTKNPT(atoms, 2 * units.fs, temperature_K=1000, pressure_au=5 * units.GPa, **times).run(100)
     return atoms.get_volume() / len(atoms)
 
