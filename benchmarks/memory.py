@@ -58,7 +58,7 @@ def million_atoms(model: str) -> None:
 def slope(model: str) -> None:
     """Print the memory that each further atom takes, from two sizes of a box of water."""
     # The cache of kernels is filled first. Compiling would raise the first peak, and so lower the slope.
-    GPCalculator(model).start().close()
+    measure(water, repeats=9, steps=1, model=model)
     small = measure(water, repeats=10, steps=12, model=model)
     large = measure(water, repeats=20, steps=12, model=model)
     bytes_per_atom = (large.peak - small.peak) / (large.atoms - small.atoms)

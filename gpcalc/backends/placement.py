@@ -16,7 +16,7 @@ from gpcalc.backends.plan import Array, Buffer, Entry, Plan, Start, Sweep
 _ALIGNMENT = 256  # bytes, which suits a CPU's cache lines and a GPU's
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Use:
     """When a buffer is in use, as numbers of entries, and where it then lies in the block."""
 
@@ -39,10 +39,9 @@ class Placement:
         wanted = [array.whole for array in results if isinstance(array, Buffer)]
         self._tensors = {buffer: workspace.empty(buffer.shape, buffer.dtype) for buffer in wanted}
 
-        uses = _uses(plan)
-        for buffer in wanted:
-            uses.pop(buffer, None)
-        self.block_bytes = _pack(list(uses.values()))
+        uses = {buffer: use for buffer, use in _uses(plan).items() if buffer not in self._tensors}
+        _merge_replacements(uses)
+        self.block_bytes = _pack(list(dict.fromkeys(uses.values())))
         block = workspace.empty((self.block_bytes,), torch.uint8)
         for buffer, use in uses.items():
             self._tensors[buffer] = _typed(block, use.start, buffer)
@@ -79,6 +78,15 @@ def _uses(plan: Plan) -> dict[Buffer, _Use]:
             else:
                 uses[whole] = _Use(first=number, last=number, size=whole.nbytes + -whole.nbytes % _ALIGNMENT)
     return uses
+
+
+def _merge_replacements(uses: dict[Buffer, _Use]) -> None:
+    """Give each buffer that can take another's place one use together with that. `uses` is in the order of `first`."""
+    for buffer, use in uses.items():
+        earlier = uses.get(buffer.may_replace) if isinstance(buffer.may_replace, Buffer) else None
+        if earlier is not None and earlier.last == use.first and earlier.size == use.size:
+            earlier.last = use.last
+            uses[buffer] = earlier
 
 
 def _arrays(entry: Entry, copies_at_once: bool) -> Iterator[Any]:

@@ -33,6 +33,8 @@ class Buffer:
     Attributes:
         whole: The buffer of which this one is a part, or else this one.
         offset: The bytes from the start of `whole` to the start of this one.
+        may_replace: An array of the same shape. If the sweep that first fills this buffer is the last to read that
+            one, the two get the same memory. That sweep must write a tile's rows only after it has read them.
     """
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, whole: Buffer | None = None, offset: int = 0) -> None:
@@ -40,6 +42,7 @@ class Buffer:
         self.dtype = dtype
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.offset = offset
+        self.may_replace: Array | None = None
         self._whole = whole
 
     @property

@@ -39,6 +39,7 @@ class FusedEntry:
 
     def __init__(self, backend: Backend, operations: Sequence[NodeOperation], linears: Sequence[Linear]) -> None:
         dtype = dtype_name(linears[0].matrices[0].dtype)
+        self._backend = backend
         self._operations = [_fuse(backend, operation, dtype) for operation in operations]
         # The gradient of `hidden` is a sum over the linear maps.
         self._linears = [backend.linear(linear, add_to_gradient=index > 0) for index, linear in enumerate(linears)]
@@ -56,15 +57,26 @@ class FusedEntry:
         return actions
 
     def reverse(
-        self, atoms: AtomArrays, features: Array, grad_outputs: Sequence[Array], grad_features: Array
-    ) -> list[Action]:
-        """The actions that fill the gradient of the features, from that of each linear map's output."""
+        self, atoms: AtomArrays, features: Array, grad_outputs: Sequence[Array], save_memory: bool
+    ) -> tuple[list[Action], Buffer]:
+        """The gradient of the features, from that of each linear map's output, and the actions that fill it.
+
+        With `save_memory` it goes by way of a tile buffer, so that it can take the place of the features.
+        """
+        grad_features = Buffer(features.shape, features.dtype)
         stages: list[Rows] = [features, *self._buffers]
         gradients: list[Rows] = [grad_features, *self._grad_buffers]
+        last_actions = []
+        if save_memory and self._operations:  # otherwise the features are not read, and their memory is free already
+            gradients[0] = TileBuffer("grad features", (ROWS, features.shape[1]), dtype_name(features.dtype))
+            last_actions.append(self._backend.chore("dense", chores.copy, source=gradients[0], target=grad_features))
+            grad_features.may_replace = features
+
         actions = _forward_actions(self._operations[:-1], atoms, stages)
         for linear, grad_output in zip(self._linears, grad_outputs, strict=True):
             actions.append(linear.reverse(atoms, stages[-1], grad_output, gradients[-1]))
-        return actions + _reverse_actions(self._operations, atoms, stages, gradients)
+        actions += _reverse_actions(self._operations, atoms, stages, gradients)
+        return actions + last_actions, grad_features
 
 
 class FusedUpdate:

@@ -37,38 +37,39 @@ class PlannedStep:
         room = len(subdomain.edge_sites)
         self._subdomain = subdomain
         self._device = shard.workspace.device
-        self._given = torch.empty((owned, 3), dtype=torch.float64, device=self._device)
-        self._lattice = torch.empty((2, 3, 3), dtype=torch.float64, device=self._device)
+        self._given = self._empty((owned, 3), torch.float64)
+        self._lattice = self._empty((2, 3, 3), torch.float64)
         self._cell_bytes = b""  # of the cell from which `_lattice` was filled
 
+        local_rows = self._empty((len(shard.numbers), FORCE_AND_VIRIAL_COLUMNS), torch.float64)
+        self.forces_and_virials = local_rows[:owned]
+        self.energies = self._empty((owned,), torch.float64)
+        self.edges = Edges(
+            starts=self._empty((owned + 1,), torch.int64).zero_(),
+            senders=self._empty((room,), torch.int32),
+            vectors=self._empty((room, 3), dtype),
+            shortest=self._empty((owned,), torch.float64),
+        )
         graph = GraphArrays(
             numbers=shard.numbers,
             composition=shard.composition,
             edge_bounds=subdomain.edge_starts,
             most_neighbours=int(np.diff(subdomain.edge_starts).max(initial=0)),
-            edge_starts=torch.zeros(owned + 1, dtype=torch.int64, device=self._device),
-            senders=Buffer((room,), torch.int32),
+            edge_starts=self.edges.starts,
+            senders=self.edges.senders,
             sender_numbers=Buffer((room,), torch.int32),
-            vectors=Buffer((room, 3), dtype),
+            vectors=self.edges.vectors,
             halo=shard.halo,
             workspace=shard.workspace,
         )
-        shortest = Buffer((owned,), torch.float64)
-        energies = Buffer((owned,), torch.float64)
         grad_vectors = Buffer((room, 3), dtype)
 
         writer = PlanWriter(backend, graph)
-        self._write_edges(writer, cutoff, shortest, grad_vectors)
-        network.write(writer, energies, grad_vectors)
-        forces_and_virials = self._write_forces(writer, grad_vectors)
-
-        edges = [graph.edge_starts, graph.senders, graph.vectors, shortest]
-        placement = Placement(writer.plan, results=[energies, forces_and_virials, *edges])
+        self._write_edges(writer, cutoff, grad_vectors)
+        network.write(writer, self.energies, grad_vectors)
+        self._write_forces(writer, grad_vectors, local_rows)
         self.plan = writer.plan
-        self.replay = backend.compile(writer.plan, placement)
-        self.energies = placement.tensor(energies)
-        self.forces_and_virials = placement.tensor(forces_and_virials)[:owned]
-        self.edges = Edges._make(map(placement.tensor, edges))
+        self.replay = backend.compile(self.plan, Placement(self.plan, results=[]))
 
     def run(self, positions: np.ndarray, cell: np.ndarray) -> None:
         """Fill the results. The positions are those of the owned atoms, in the order that the subdomain was given."""
@@ -80,10 +81,13 @@ class PlannedStep:
         self._given.copy_(torch.from_numpy(positions))
         self.replay()
 
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._device)
+
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
 
-    def _write_edges(self, writer: PlanWriter, cutoff: float, shortest: Buffer, grad_vectors: Buffer) -> None:
+    def _write_edges(self, writer: PlanWriter, cutoff: float, grad_vectors: Buffer) -> None:
         """From the given positions to the edges within the cutoff, whose gradients start at zero."""
         subdomain = self._subdomain
         backend = writer.backend
@@ -125,7 +129,7 @@ class PlannedStep:
             sender_numbers=graph.sender_numbers,
             vectors=graph.vectors,
             grad_vectors=grad_vectors,
-            shortest=shortest,
+            shortest=self.edges.shortest,
         )
 
         writer.plan.sweep(range(graph.owned), [unwrap], Tiling.WHOLE)
@@ -135,10 +139,9 @@ class PlannedStep:
         writer.plan.sweep(range(graph.owned), [select], Tiling.WHOLE)
 
     @staticmethod
-    def _write_forces(writer: PlanWriter, grad_vectors: Buffer) -> Buffer:
+    def _write_forces(writer: PlanWriter, grad_vectors: Buffer, forces_and_virials: Tensor) -> None:
         """Each edge acts on both of its ends. What lands on a ghost is sent to the rank that owns that atom."""
         graph = writer.graph
-        forces_and_virials = Buffer((len(graph.numbers), FORCE_AND_VIRIAL_COLUMNS), torch.float64)
         spread = writer.backend.chore(
             "neighbours",
             chores.spread,
@@ -152,4 +155,3 @@ class PlannedStep:
         writer.plan.sweep(range(graph.owned), [spread], Tiling.WHOLE)
         wait_for_other_ranks = writer.start_return(forces_and_virials)
         wait_for_other_ranks()
-        return forces_and_virials

@@ -94,7 +94,7 @@ class Lattice:
         """The inverse of `basis`, in 1/Å."""
         return np.linalg.inv(self.basis)
 
-    @property
+    @cached_property
     def heights(self) -> np.ndarray:
         """The distance between each of the three pairs of opposite faces, in Å."""
         return 1 / np.linalg.norm(self.inverse, axis=0)

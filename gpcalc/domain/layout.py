@@ -106,14 +106,13 @@ class Layout:
             return False
         if not np.array_equal(structure.numbers, reference.numbers):
             return False
-        if not np.array_equal(structure.pbc, reference.pbc):
+        if structure.pbc.tolist() != reference.pbc.tolist():
             return False
 
         # The common case needs no fractional coordinates: the cell is the same, and no atom has been wrapped.
-        if np.array_equal(structure.cell, reference.cell):
+        if structure.cell.tolist() == reference.cell.tolist():
             longest_move = _longest(structure.positions - reference.positions)
-            least_height = self.lattice.heights[reference.pbc].min(initial=np.inf)
-            if longest_move < SURELY_NEAREST * least_height:
+            if longest_move < SURELY_NEAREST * self._least_height:
                 return 2 * longest_move < skin
         return self._holds_after_deformation(structure, cutoff, skin)
 
@@ -131,6 +130,11 @@ class Layout:
         if (abs(moves[:, lattice.pbc]) > SURELY_NEAREST).any():
             return False
         return 2 * _longest(lattice.cartesian(moves)) < slack
+
+    @cached_property
+    def _least_height(self) -> float:
+        """The cell's, over the periodic directions, in Å."""
+        return float(self.lattice.heights[self.reference.pbc].min(initial=np.inf))
 
     @cached_property
     def _reference_fractional(self) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -42,9 +43,9 @@ class Structure:
 
 def cell_volume(cell: np.ndarray) -> float:
     """Return a cell's volume in Å³, or zero if it does not span three dimensions."""
-    volume = abs(float(np.linalg.det(cell)))
-    lengths = np.linalg.norm(cell, axis=1)
-    if volume > _FLAT_CELL * lengths.prod():
+    (ax, ay, az), (bx, by, bz), (cx, cy, cz) = vectors = cell.tolist()  # NumPy is slow for nine numbers
+    volume = abs(ax * (by * cz - bz * cy) + ay * (bz * cx - bx * cz) + az * (bx * cy - by * cx))
+    if volume > _FLAT_CELL * math.prod(math.hypot(*vector) for vector in vectors):
         return volume
     return 0.0
 
@@ -61,11 +62,17 @@ def list_briefly(items: Iterable[object], most: int = 6) -> str:
 def check_geometry(structure: Structure) -> None:
     """Raise an InputError unless the positions and the cell are finite, and the periodic vectors independent."""
     _check_coordinates(structure.positions, "the position of atom")
-    _check_coordinates(structure.cell, "cell vector")
+    _check_cell(tuple(structure.cell.ravel().tolist()), tuple(structure.pbc.tolist()))
+
+
+@lru_cache(maxsize=1)  # most steps have the cell of the step before
+def _check_cell(components: tuple[float, ...], pbc: tuple[bool, ...]) -> None:
+    cell = np.reshape(components, (3, 3))
+    _check_coordinates(cell, "cell vector")
 
     directions = []
-    for axis in np.flatnonzero(structure.pbc):
-        vector = structure.cell[axis]
+    for axis in np.flatnonzero(pbc):
+        vector = cell[axis]
         length = np.linalg.norm(vector)
         if length < _ZERO_LENGTH:
             raise InputError(f"cell vector {axis} is zero, but that direction is periodic: set the cell or pbc")

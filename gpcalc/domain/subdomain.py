@@ -42,7 +42,7 @@ class RefusedElsewhere(Exception):
     """Another rank found the structure unusable, and tells the driver why."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subdomain:
     """All that a rank keeps of a rebuild. Its arrays over atoms are in local order.
 

@@ -28,7 +28,7 @@ class RankReport:
         ghosts: The atoms of other ranks that it needed in the last step.
         edges: The edges that its owned atoms received in the last step.
         bytes_exchanged: The bytes that it sent to other ranks in the last step.
-        peak_memory: Its largest resident size so far, in bytes, with its halo outboxes.
+        peak_memory: Its largest resident size so far, in bytes, with its halo outbox.
         seconds: Its time in each phase, summed over all steps and their rebuilds.
     """
 

@@ -37,7 +37,8 @@ class Round:
     """One request to each rank, until each has replied.
 
     The sockets never block, and one selector waits for all of them. So the driver can send a large request to one
-    rank, read another's log, and notice the death of a third, all on one thread.
+    rank, read another's log, and notice the death of a third, all on one thread. The selector
+    has each rank's channel and log, with the rank's index as their data.
     """
 
     def __init__(self, ranks: list[RankHandle], selector: selectors.BaseSelector, timeout: float) -> None:
@@ -54,9 +55,7 @@ class Round:
 
     def run(self, requests: Sequence[object]) -> list[Reply]:
         """Send the requests, serve the sockets until every rank has replied, and look at the ranks' health between."""
-        for index, (rank, request) in enumerate(zip(self._ranks, requests, strict=True)):
-            self._selector.register(rank.channel.socket, selectors.EVENT_READ, data=index)
-            self._selector.register(rank.log_socket, selectors.EVENT_READ, data=index)
+        for index, request in zip(range(len(self._ranks)), requests, strict=True):
             self._send(index, request)
 
         last_look = time.monotonic()

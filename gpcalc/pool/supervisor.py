@@ -27,6 +27,10 @@ class Pool:
         self.close = weakref.finalize(self, _stop, self.ranks, cleanup)
         try:
             self.mailboxes = launcher.launch(self.ranks, cleanup, model_bytes)
+            self._selector = cleanup.enter_context(selectors.DefaultSelector())
+            for index, rank in enumerate(self.ranks):
+                self._selector.register(rank.channel.socket, selectors.EVENT_READ, data=index)
+                self._selector.register(rank.log_socket, selectors.EVENT_READ, data=index)
         except BaseException:
             self.close()
             raise
@@ -44,8 +48,7 @@ class Pool:
         Raises:
             RankFailure: If a rank raises, dies, or makes no progress for `timeout` seconds.
         """
-        with selectors.DefaultSelector() as selector:
-            return make_round(self.ranks, selector, timeout).run(requests)
+        return make_round(self.ranks, self._selector, timeout).run(requests)
 
 
 def _stop(ranks: list[RankHandle], cleanup: contextlib.ExitStack) -> None:

@@ -1,9 +1,9 @@
 """Messages over a socket, blocking or not.
 
-A message is a pickle. Its arrays travel beside the pickle, so they are not copied into it and out of it again. On the
-wire, with every number a little-endian int64:
+A message is a pickle. Its large arrays travel beside the pickle, so they are not copied into it and out of it again.
+On the wire, with every number a little-endian int64:
 
-    | count of parts | size of each part | part 0: the pickle | parts 1, 2, ...: the arrays' bytes |
+    | size of the pickle | count of arrays | the pickle | size of each array | the arrays' bytes |
 
 A channel unpickles what it reads, so use it only on a socket pair, or on a connection whose other end has proved that
 it knows the secret.
@@ -22,14 +22,16 @@ from typing import Any
 import numpy as np
 
 _SEND_BUFFER = 4 * 2**20  # bytes
-_NUMBER = np.dtype("<i8")  # of the count and the sizes
+_LEAST_BESIDE = 2**14  # bytes; copying a smaller array into the pickle is quicker than sending it by itself
+_NUMBER_BYTES = 8
+_HEAD = struct.Struct("<qq")
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Channel:
     """One end of a connection that carries messages. On a non-blocking socket, no method but `receive_within` waits."""
 
-    _parser: Generator[np.ndarray, None, Any]  # of the message that is arriving
+    _parser: Generator[memoryview, None, Any]  # of the message that is arriving
     _unfilled: memoryview  # what is still missing of the buffer that the parser has asked for
 
     def __init__(self, connection: socket.socket) -> None:
@@ -48,13 +50,19 @@ class Channel:
 
     def send(self, message: object) -> None:
         """Send a message. On a non-blocking socket, go on calling `flush` for as long as `has_unsent`."""
-        buffers: list[pickle.PickleBuffer] = []
-        pickled = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
-        arrays = [buffer.raw() for buffer in buffers]
-        sizes = [len(pickled), *map(len, arrays)]
-        header = struct.pack(f"<{1 + len(sizes)}q", len(sizes), *sizes)
-        self._outgoing.append(memoryview(header + pickled))
-        self._outgoing.extend(array for array in arrays if len(array) > 0)
+        arrays: list[memoryview] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            array = buffer.raw()
+            if len(array) < _LEAST_BESIDE:
+                return True
+            arrays.append(array)
+            return False
+
+        pickled = pickle.dumps(message, protocol=5, buffer_callback=stays_inside)
+        sizes = struct.pack(f"<{len(arrays)}q", *map(len, arrays))
+        self._outgoing.append(memoryview(_HEAD.pack(len(pickled), len(arrays)) + pickled + sizes))
+        self._outgoing.extend(arrays)
         self.flush()
 
     def flush(self) -> None:
@@ -86,7 +94,7 @@ class Channel:
                 self.bytes_moved += count
                 self._unfilled = self._unfilled[count:]
             try:
-                self._unfilled = next(self._parser).data
+                self._unfilled = next(self._parser)
             except StopIteration as parsed:
                 self._expect_message()
                 return parsed.value
@@ -107,19 +115,20 @@ class Channel:
 
     def _expect_message(self) -> None:
         self._parser = _parse()
-        self._unfilled = next(self._parser).data
+        self._unfilled = next(self._parser)
 
 
-def _parse() -> Generator[np.ndarray, None, Any]:
+def _parse() -> Generator[memoryview, None, Any]:
     """Read one message: yield each buffer that the caller must fill before it goes on, and return the message.
 
     As a generator, it keeps its place while a non-blocking socket delivers the message in pieces.
     """
-    count = np.empty(_NUMBER.itemsize, np.uint8)
-    yield count
-    sizes = np.empty(_NUMBER.itemsize * count.view(_NUMBER)[0], np.uint8)
-    yield sizes
-    parts = [np.empty(size, np.uint8) for size in sizes.view(_NUMBER)]
-    yield from parts
-    pickled, *arrays = parts
-    return pickle.loads(pickled.data, buffers=[array.data for array in arrays])
+    head = bytearray(_HEAD.size)
+    yield memoryview(head)
+    pickle_size, count = _HEAD.unpack(head)
+    pickle_and_sizes = np.empty(pickle_size + _NUMBER_BYTES * count, np.uint8).data
+    yield pickle_and_sizes
+    sizes = struct.unpack_from(f"<{count}q", pickle_and_sizes, offset=pickle_size)
+    arrays = [np.empty(size, np.uint8).data for size in sizes]
+    yield from arrays
+    return pickle.loads(pickle_and_sizes[:pickle_size], buffers=arrays)

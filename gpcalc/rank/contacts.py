@@ -1,5 +1,7 @@
 """Find atoms that are too close together, so that the driver can warn of them."""
 
+import weakref
+
 import numpy as np
 import torch
 from ase.data import covalent_radii
@@ -11,6 +13,9 @@ from gpcalc.protocol.messages import ClosePair
 _NEVER_BONDED = 0.5  # Å
 _BATCH = 4096  # receivers at a time, which bounds the memory when a whole structure has collapsed
 
+# For as long as a subdomain lasts: half of each local atom's radius, and the square of each receiver's bound.
+_limits: weakref.WeakKeyDictionary[Subdomain, tuple[np.ndarray, np.ndarray]] = weakref.WeakKeyDictionary()
+
 
 def closest_implausible_pair(subdomain: Subdomain, edges: Edges) -> ClosePair | None:
     """Return the closest pair that is within 0.5 Å, or within half the sum of its covalent radii, if there is one.
@@ -18,9 +23,12 @@ def closest_implausible_pair(subdomain: Subdomain, edges: Edges) -> ClosePair | 
     This runs on every step. So it first looks only at each receiver's shortest edge, which is already known, and
     assumes the largest atom at its other end. Usually that clears every atom, and no other edge is read.
     """
-    half_radii = covalent_radii.take(subdomain.numbers, mode="clip") / 2  # [local], Å
-    bounds = np.maximum(half_radii[: subdomain.plan.owned] + half_radii.max(initial=0), _NEVER_BONDED)
-    suspects = np.flatnonzero(edges.shortest.cpu().numpy() < bounds**2)
+    if subdomain not in _limits:
+        half_radii = covalent_radii.take(subdomain.numbers, mode="clip") / 2  # [local], Å
+        bounds = np.maximum(half_radii[: subdomain.plan.owned] + half_radii.max(initial=0), _NEVER_BONDED)
+        _limits[subdomain] = half_radii, bounds**2
+    half_radii, squared_bounds = _limits[subdomain]
+    (suspects,) = (edges.shortest.cpu().numpy() < squared_bounds).nonzero()
 
     pairs = []
     for start in range(0, len(suspects), _BATCH):

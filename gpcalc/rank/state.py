@@ -1,5 +1,7 @@
 """What a rank keeps from one job to the next."""
 
+import resource
+
 import numpy as np
 
 from gpcalc.protocol.settings import Settings
@@ -33,10 +35,18 @@ class RankState:
         self.meter = meter
         self.store = DriverStore(driver)
         self.link = Link(None, meter)
+        self._peak_memory = 0
+        self._signs_of_growth = (-1, -1, -1)
         self.stepper: Stepper | None = None
         self.known_to_driver: dict[str, np.ndarray] = {}
 
     def peak_memory(self) -> int:
-        """Return the process's largest resident size in bytes, plus the outboxes that it shares with other ranks."""
-        outboxes = self.link.post.bytes_held if self.link.post else 0
-        return peak_memory() + outboxes
+        """Return the process's largest resident size in bytes, plus the outbox that it shares with other ranks."""
+        # Asking the system is a fair part of a small step. Memory grows only by page faults or larger messages.
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        signs = usage.ru_minflt, usage.ru_majflt, self.meter.bytes_sent
+        if signs != self._signs_of_growth:
+            self._signs_of_growth = signs
+            outbox = self.link.post.bytes_held if self.link.post else 0
+            self._peak_memory = peak_memory() + outbox
+        return self._peak_memory

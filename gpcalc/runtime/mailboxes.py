@@ -10,19 +10,18 @@ from typing import NamedTuple
 MOST_RANKS = 64  # every rank holds a few descriptors for each of the others
 SEMAPHORE_BYTES = 64  # room for a POSIX semaphore
 NOTE_BYTES = 3 * SEMAPHORE_BYTES
-INBOX_BYTES = 2 * MOST_RANKS * NOTE_BYTES  # a note for each outbox of each rank
+INBOX_BYTES = MOST_RANKS * NOTE_BYTES  # a note from each rank
 
 
 class Mailbox(NamedTuple):
     """One rank's file descriptors."""
 
-    even_outbox: int
-    odd_outbox: int
+    outbox: int  # for what this rank sends
     inbox: int  # for the notes that tell this rank what the others have for it
 
     @classmethod
     def create(cls) -> "Mailbox":
-        """Open the files. The caller must close all three descriptors."""
+        """Open the files. The caller must close both descriptors."""
         mailbox = cls._make(os.memfd_create("gpcalc") for _ in cls._fields)
         os.ftruncate(mailbox.inbox, INBOX_BYTES)
         return mailbox

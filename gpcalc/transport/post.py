@@ -9,8 +9,8 @@ halves are kernels, so a plan makes them without returning to Python. One exchan
 3. To finish, it waits for the note of each rank from which it expects something, copies its part out of that rank's
    outbox, and marks the note as read.
 
-So a rank waits only for its real neighbours. It uses its two outboxes in turn, and before it overwrites one, it waits
-until the notes about that one have been read. That was two exchanges ago, so it rarely has to.
+So a rank waits only for its real neighbours. Before it overwrites its outbox, it also waits until its last notes have
+been read. A whole layer lies between two exchanges, so it rarely has to.
 """
 
 import ctypes
@@ -39,12 +39,12 @@ class Post:
         self._own = mailboxes[rank]
         self._inboxes = [np.frombuffer(mmap.mmap(mailbox.inbox, INBOX_BYTES), np.int64) for mailbox in mailboxes]
         _make_semaphores(self._inboxes[rank])
-        self._state = np.zeros(kernels.STATE_HEAD + 2 * len(mailboxes), np.int64)
+        self._state = np.zeros(kernels.STATE_HEAD + len(mailboxes), np.int64)
         self._state[kernels.RANK] = rank
         arrays = {
             "state": self._state,
             "inboxes": np.array([inbox.ctypes.data for inbox in self._inboxes]),
-            "outboxes": np.array([[mailbox.even_outbox, mailbox.odd_outbox] for mailbox in mailboxes], np.int32),
+            "outboxes": np.array([mailbox.outbox for mailbox in mailboxes], np.int32),
             "signs": meter.signs,
         }
         self._send = load_kernel(kernels.generate_send, "float64").bind(**arrays)
@@ -52,8 +52,8 @@ class Post:
 
     @property
     def bytes_held(self) -> int:
-        """The size of this rank's outboxes. They are memory too, though no process's resident size shows them."""
-        return os.fstat(self._own.even_outbox).st_size + os.fstat(self._own.odd_outbox).st_size
+        """The size of this rank's outbox. It is memory too, though no process's resident size shows it."""
+        return os.fstat(self._own.outbox).st_size
 
     def sending(self, content: Tensor, sizes: Sequence[int], tag: int) -> Kernel:
         """The kernel that starts an exchange. Call `check` after it has run.

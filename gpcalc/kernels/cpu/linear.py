@@ -158,10 +158,25 @@ class _Linear:
                     bias = self._bias + column if self._options.biased and irrep == SCALAR else None
                     panel = _Panel(source, target, column, columns, weights + (column * depth + matrix_start), bias)
                     if listed is None:
-                        with code.loop(0, irrep.size) as component:
-                            self._multiply_lines(panel, count, self._consecutive(panel, component))
+                        self._multiply_first_rows(panel, count)
                     else:  # an element may have few rows, so their components fill the registers together
                         self._multiply_lines(panel, count * irrep.size, self._scattered(panel, listed))
+
+    def _multiply_first_rows(self, panel: _Panel, count: Value) -> None:
+        """Take one component of many rows at a time. Of the few rows that are left, take all components of each."""
+        code = self._code
+        size = self._spec.inputs[panel.source].irrep.size
+        height = self._heights[0]
+        if not 1 < size <= height:
+            with code.loop(0, size) as component:
+                self._multiply_lines(panel, count, self._consecutive(panel, component))
+            return
+        in_blocks = count - count % height
+        with code.loop(0, size) as component, code.loop(0, in_blocks, height) as first:
+            self._multiply_block(panel, self._consecutive(panel, component)(first, height), _UNROLLED)
+        with code.loop(in_blocks, count) as row:
+            lines = [self._line(panel, row, code.constant(component, "i64")) for component in range(size)]
+            self._multiply_block(panel, lines, unrolled=1)
 
     def _line(self, panel: _Panel, row: Value, component: Value) -> _Line:
         inputs = self._spec.inputs

@@ -16,7 +16,7 @@ WRITTEN = 0  # the sender raises this one, and the receiver lowers it
 READ = SEMAPHORE_BYTES // 8  # the receiver raises this one, and the sender lowers it
 _EXCHANGE, _TAG, _OFFSET, _SIZE = range(2 * READ, 2 * READ + 4)
 
-# A rank's own state, in 64-bit integers. For each outbox, a flag for each rank that may not have read it yet follows.
+# A rank's own state, in 64-bit integers. A flag for each rank follows: whether it may still be reading the outbox.
 RANK, EXCHANGES, FAULT, FAULTY_PEER = range(4)
 STATE_HEAD = 4
 
@@ -37,7 +37,7 @@ class _Post:
         self.ranks = code.size("ranks")
         self.state = code.array("state", "state_size", dtype="int64")
         self._inboxes = code.array("inboxes", "ranks", dtype="int64")  # the address of each rank's notes
-        self._outboxes = code.array("outboxes", "ranks", 2, dtype="int32")  # file descriptors
+        self._outboxes = code.array("outboxes", "ranks", dtype="int32")  # file descriptors
         self._signs = code.array("signs", SIGNS, dtype="int64")  # the meter's
         self.tag = code.array("tag", 1, dtype="int64").load(0)
         self.parts = code.array("parts", "peers", 3, dtype="int64")  # a peer, and the offset and size of its bytes
@@ -47,12 +47,8 @@ class _Post:
         self.rank = self.state.load(RANK)
 
     def note(self, sender: Value, receiver: Value) -> Pointer:
-        """The note of the current exchange."""
         inbox = self._code.pointer_at(self._inboxes.load(receiver), "i64")
-        return inbox + (sender * 2 + self.parity()) * (NOTE_BYTES // 8)
-
-    def parity(self) -> Value:
-        return self.state.load(EXCHANGES) & 1
+        return inbox + sender * (NOTE_BYTES // 8)
 
     def is_sound(self) -> Value:
         return self.state.load(FAULT).equals(Fault.NONE.value)
@@ -75,9 +71,9 @@ class _Post:
             self._signs.swap_atomically(WAITING, 0)
 
     def transfer(self, call: str, owner: Value, memory: Pointer, size: Value, offset: Value) -> None:
-        """Copy to or from a rank's current outbox, with "pwrite" or "pread". One call moves at most 2 GB."""
+        """Copy to or from a rank's outbox, with "pwrite" or "pread". One call moves at most 2 GB."""
         code = self._code
-        file = self._outboxes.load(owner * 2 + self.parity())
+        file = self._outboxes.load(owner)
         done = Variable(code.constant(0, "i64"))
         with code.loop_while(lambda: (done.get() < size) & self.is_sound()):
             moved = code.call_library(call, "i64", file, memory + done.get(), size - done.get(), offset + done.get())
@@ -91,7 +87,7 @@ def generate_send(code: Function, _: Target) -> None:
     post = _Post(code)
     with code.when(post.is_sound()):
         post.state.add(EXCHANGES, code.constant(1, "i64"))
-        may_be_reading = post.state + (post.parity() * post.ranks + STATE_HEAD)
+        may_be_reading = post.state + STATE_HEAD
         with code.loop(0, post.ranks) as peer, code.when(may_be_reading.load(peer) > 0):
             post.lower(post.note(post.rank, peer) + READ)
             may_be_reading.store(peer, code.constant(0, "i64"))
