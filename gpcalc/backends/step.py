@@ -44,6 +44,7 @@ class PlannedStep:
         local_rows = self._empty((len(shard.numbers), FORCE_AND_VIRIAL_COLUMNS), torch.float64)
         self.forces_and_virials = local_rows[:owned]
         self.energies = self._empty((owned,), torch.float64)
+        # The arrays over edges are no buffers: outside the plan's huge pages, their unused ends take no memory.
         self.edges = Edges(
             starts=self._empty((owned + 1,), torch.int64).zero_(),
             senders=self._empty((room,), torch.int32),
@@ -57,12 +58,12 @@ class PlannedStep:
             most_neighbours=int(np.diff(subdomain.edge_starts).max(initial=0)),
             edge_starts=self.edges.starts,
             senders=self.edges.senders,
-            sender_numbers=Buffer((room,), torch.int32),
+            sender_numbers=self._empty((room,), torch.int32),
             vectors=self.edges.vectors,
             halo=shard.halo,
             workspace=shard.workspace,
         )
-        grad_vectors = Buffer((room, 3), dtype)
+        grad_vectors = self._empty((room, 3), dtype)
 
         writer = PlanWriter(backend, graph)
         self._write_edges(writer, cutoff, grad_vectors)
@@ -87,7 +88,7 @@ class PlannedStep:
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
 
-    def _write_edges(self, writer: PlanWriter, cutoff: float, grad_vectors: Buffer) -> None:
+    def _write_edges(self, writer: PlanWriter, cutoff: float, grad_vectors: Tensor) -> None:
         """From the given positions to the edges within the cutoff, whose gradients start at zero."""
         subdomain = self._subdomain
         backend = writer.backend
@@ -139,7 +140,7 @@ class PlannedStep:
         writer.plan.sweep(range(graph.owned), [select], Tiling.WHOLE)
 
     @staticmethod
-    def _write_forces(writer: PlanWriter, grad_vectors: Buffer, forces_and_virials: Tensor) -> None:
+    def _write_forces(writer: PlanWriter, grad_vectors: Tensor, forces_and_virials: Tensor) -> None:
         """Each edge acts on both of its ends. What lands on a ghost is sent to the rank that owns that atom."""
         graph = writer.graph
         spread = writer.backend.chore(

@@ -181,7 +181,10 @@ def build_subdomain(
 
     # The edges follow their receivers into the new order, and the sites that are kept get new numbers.
     ends_on_boundary = np.repeat(is_boundary, edge_counts)
-    edge_sites = np.concatenate([edge_sites[~ends_on_boundary], edge_sites[ends_on_boundary]])
+    boundary_sites = edge_sites[ends_on_boundary]
+    interior_edges = len(edge_sites) - len(boundary_sites)
+    edge_sites[:interior_edges] = edge_sites[~ends_on_boundary]  # in place, since this is a rebuild's largest array
+    edge_sites[interior_edges:] = boundary_sites
     new_number_of_site = np.cumsum(site_is_used, dtype=np.int32) - 1
 
     plan = HaloPlan(
