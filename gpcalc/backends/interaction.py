@@ -17,8 +17,6 @@ from gpcalc.backends.writer import PlanWriter
 from gpcalc.nn.equivariant.interaction import Interaction, Readout
 from gpcalc.nn.equivariant.operation import AtomValues, OperationSequence
 
-_ATOMS_OF_A_SMALL_RANK = 1000  # up to here memory does not matter, and a plan keeps whatever saves it time
-
 
 class NodeArrays(NamedTuple):
     """A layer's inputs beside the edge vectors, or their gradients."""
@@ -46,11 +44,6 @@ def plan_layer(layer: Interaction | Readout, backend: Backend) -> PlannedLayer:
     if isinstance(layer.entry, nn.Embedding):
         return FusedFirstInteraction(layer, backend)
     return FusedInteraction(layer, backend)
-
-
-def _saves_memory(graph: GraphArrays) -> bool:
-    """It goes by the mean of all ranks, because it decides which exchanges there are."""
-    return sum(graph.composition.values()) > _ATOMS_OF_A_SMALL_RANK * graph.halo.link.size
 
 
 def _atoms_for_reverse(writer: PlanWriter, inputs: NodeArrays) -> AtomArrays:
@@ -92,13 +85,12 @@ class FusedInteraction:
         wait_for_ghosts()
         writer.plan.sweep(range(interior, graph.owned), actions, Tiling.RECEIVERS)
 
-        if not _saves_memory(graph):
+        if not writer.saves_memory:
             return output, [local, *kept_by_update]
-        # The owned rows of `local` can be computed again. The ghosts' are fetched again where that costs little.
-        kept_rows = 0 if graph.halo.link.is_cheap else graph.halo.plan.ghosts
-        kept = Buffer((kept_rows, self._local_width), local.dtype)
-        writer.copy(local[graph.owned : graph.owned + kept_rows], kept)
-        return output, [kept, *kept_by_update]
+        # Only the ghosts' rows of `local` are kept, since those alone cannot be computed again here.
+        ghosts = Buffer(local[graph.owned :].shape, local.dtype)
+        writer.copy(local[graph.owned :], ghosts)
+        return output, [ghosts, *kept_by_update]
 
     def reverse(
         self, writer: PlanWriter, inputs: NodeArrays, saved: list[Array], grad_output: Array, grad_vectors: Array
@@ -107,34 +99,30 @@ class FusedInteraction:
         graph = writer.graph
         interior = graph.halo.plan.interior
         atoms = _atoms_for_reverse(writer, inputs)
-        kept, *kept_by_update = saved
-        local = self._new_local(graph) if _saves_memory(graph) else kept
+        local, *kept_by_update = saved
+        if writer.saves_memory:
+            local = self._restore_local(writer, atoms, inputs.features, ghosts=local)
         grad_local = self._new_local(graph)
         senders = Senders(graph.senders, graph.numbers, local)
         actions = self._update.reverse(atoms, kept_by_update, grad_output)
         actions.append(self._convolution.reverse(graph, senders, self._update.messages, grad_vectors, grad_local))
 
-        if _saves_memory(graph):
-            writer.copy(kept, local[graph.owned : graph.owned + len(kept)])
-            writer.sweep_owned(self._entry.forward(atoms, inputs.features, [local]))
-        done = 0  # of the interior atoms
-        if _saves_memory(graph) and graph.halo.link.is_cheap:
-            done = interior // 2
-            wait_for_ghosts = writer.start_fetch(local)
-            writer.zero(grad_local)
-            writer.plan.sweep(range(done), actions, Tiling.RECEIVERS)
-            wait_for_ghosts()
-        else:
-            writer.zero(grad_local)
+        writer.zero(grad_local)
         writer.plan.sweep(range(interior, graph.owned), actions, Tiling.RECEIVERS)  # only these have ghost senders
         wait_for_other_ranks = writer.start_return(grad_local)
-        writer.plan.sweep(range(done, interior), actions, Tiling.RECEIVERS)
+        writer.plan.sweep(range(interior), actions, Tiling.RECEIVERS)
         wait_for_other_ranks()
 
         grad_outputs = [grad_local, grad_output]
-        actions, grad_features = self._entry.reverse(atoms, inputs.features, grad_outputs, _saves_memory(graph))
+        actions, grad_features = self._entry.reverse(atoms, inputs.features, grad_outputs, writer.saves_memory)
         writer.sweep_owned(actions)
         return NodeArrays(grad_features, atoms.grad_multipliers)
+
+    def _restore_local(self, writer: PlanWriter, atoms: AtomArrays, features: Array, ghosts: Array) -> Array:
+        local = self._new_local(writer.graph)
+        writer.copy(ghosts, local[writer.graph.owned :])
+        writer.sweep_owned(self._entry.forward(atoms, features, [local]))
+        return local
 
 
 class FusedFirstInteraction:
@@ -198,6 +186,6 @@ class FusedReadout:
     ) -> NodeArrays:
         assert inputs.features is not None
         atoms = _atoms_for_reverse(writer, inputs)
-        actions, grad_features = self._entry.reverse(atoms, inputs.features, [grad_output], _saves_memory(writer.graph))
+        actions, grad_features = self._entry.reverse(atoms, inputs.features, [grad_output], writer.saves_memory)
         writer.sweep_owned(actions)
         return NodeArrays(grad_features, atoms.grad_multipliers)

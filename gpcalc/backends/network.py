@@ -111,7 +111,11 @@ class PlannedNetwork:
     ) -> None:
         grad_features = None
         grad_densities = None
-        for divisor, block, readout in reversed(stages):
+        for index in reversed(range(len(stages))):
+            divisor, block, readout = stages[index]
+            if index == 1 and writer.saves_memory and self._stack.has_cheap_first_block:
+                features, _ = stages[0].block.layer.forward(writer, stages[0].block.inputs)  # so they need no keeping
+                block = block._replace(inputs=block.inputs._replace(features=features))
             if readout is not None:
                 grad_features = _sum(writer, grad_features, readout.reverse(writer, grad_readouts, grad_vectors))
             assert grad_features is not None, "the last block has a readout"

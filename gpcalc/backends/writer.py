@@ -7,6 +7,8 @@ from gpcalc.backends import chores
 from gpcalc.backends.base import Backend, GraphArrays
 from gpcalc.backends.plan import Action, Array, Buffer, Exchange, Plan, Tiling
 
+_ATOMS_OF_A_SMALL_RANK = 1000  # local ones; up to here memory does not matter, and a plan keeps whatever saves it time
+
 
 class PlanWriter:
     """A new plan, with the graph and the back end that it is for. Each method appends to the plan."""
@@ -15,6 +17,7 @@ class PlanWriter:
         self.backend = backend
         self.graph = graph
         self.plan = Plan(graph.workspace, graph.halo.link)
+        self.saves_memory = len(graph.numbers) > _ATOMS_OF_A_SMALL_RANK  # by computing some arrays twice
 
     def sweep_owned(self, actions: Sequence[Action]) -> None:
         """Run actions of node operations on all owned atoms."""

@@ -54,7 +54,6 @@ class Link:
         rank: This rank's number in the group.
         size: The number of ranks.
         device_group: An NCCL group of the same ranks. It is set later, and only if they have distinct GPUs.
-        is_cheap: Whether every all-to-all is only a copy through this machine's memory. It is set later too.
         signature: A checksum of the kind, row shape and dtype of every collective so far. Ranks that are in step have
             the same one, so comparing it finds a model that calls different collectives on different ranks.
     """
@@ -66,7 +65,6 @@ class Link:
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
         self.device_group: dist.ProcessGroup | None = None
-        self.is_cheap = False
         self.signature = 0
 
     def start_all_to_all(

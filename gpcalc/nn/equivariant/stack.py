@@ -16,6 +16,8 @@ from gpcalc.nn.equivariant.operation import NodeOperation
 from gpcalc.nn.equivariant.perceptron import Perceptron
 from gpcalc.nn.equivariant.repulsion import Repulsion
 
+_BLOCKS_OF_A_DEEP_NETWORK = 4
+
 
 class Stack(NamedTuple):
     """An atom's energy is shift + scale · (repulsion + Σ_blocks readout(the block's output)).
@@ -31,6 +33,11 @@ class Stack(NamedTuple):
     has_multipliers: bool = False  # whether the blocks take any; without densities they are one
     densities: Interaction | None = None  # a first block
     divisors: Sequence[Readout] = ()  # for each block: its multipliers, [owned, 1], from the densities
+
+    @property
+    def has_cheap_first_block(self) -> bool:
+        """Whether it is so small a part of the work that its output is better computed twice than kept."""
+        return len(self.blocks) >= _BLOCKS_OF_A_DEEP_NETWORK and not list(self.blocks[0].update)
 
     def layers(self) -> list[Interaction | Readout]:
         densities = [] if self.densities is None else [self.densities]

@@ -94,7 +94,6 @@ def _join_gpus(state: RankState, device: torch.device) -> Gpu | None:
     """Connect the ranks' GPUs directly where that is possible, and describe this rank's GPU if it has one."""
     name = devices.gpu_name(device)
     all_names = state.link.gather_texts(name)
-    state.link.is_cheap = state.link.post is not None and not any(all_names)
     if devices.nccl_suits(all_names):
         state.store.join_gpus(state.link, device)
     if not name:
