@@ -12,16 +12,24 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gpcalc.catalogue.source import resolve_model
+from gpcalc.kernels.gpu import geometry
 from gpcalc.kernels.gpu.attention import generate_attention, generate_attention_reverse
-from gpcalc.kernels.gpu.compiler import OPTIONS, Kernel
+from gpcalc.kernels.gpu.compiler import Kernel
 from gpcalc.kernels.gpu.contraction import generate_contraction, generate_contraction_reverse
 from gpcalc.kernels.gpu.convolution import generate_convolution, generate_convolution_reverse, generate_records
+from gpcalc.kernels.gpu.gate import generate_gate, generate_gate_reverse
+from gpcalc.kernels.gpu.linear import generate_linear
+from gpcalc.kernels.gpu.norm import generate_norm, generate_norm_reverse
 from gpcalc.kernels.gpu.pairs import generate_pair_sum
+from gpcalc.kernels.gpu.repulsion import generate_repel
 from gpcalc.kernels.ops.attention import AttentionSpec
 from gpcalc.models.dispersion import sweeps
 from gpcalc.models.load import load_model
 from gpcalc.nn.equivariant.contraction import Contraction
+from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.interaction import Interaction
+from gpcalc.nn.equivariant.linear import Linear
+from gpcalc.nn.equivariant.norm import Norm
 
 ARCHITECTURES = (80, 90)
 ORDERS = {"float32": 4, "float64": 6}  # of the splines, unless many elements force a higher one
@@ -40,7 +48,7 @@ def usage(kernel, architecture):
 
 def _usage(code, function, architecture):
     source = triton.compiler.ASTSource(function, code.argument_types)
-    compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), OPTIONS)
+    compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), code.options)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -61,23 +69,51 @@ def kernels_of(model, dtype):
         )
         for reverse in (False, True):
             wanted[generate_records, spec.max_degree, order, reverse] = "edge records"
-    for contraction in (layer for layer in model.modules() if isinstance(layer, Contraction)):
-        wanted[generate_contraction, contraction.spec] = "contraction"
-        wanted[generate_contraction_reverse, contraction.spec] = "contraction reverse"
-    return [(name, Kernel(generator, dtype, description, False)) for (generator, *description), name in wanted.items()]
+    return _kernels(wanted, dtype) + node_kernels(model.modules(), dtype)
+
+
+def node_kernels(layers, dtype):
+    wanted = {}
+    for layer in layers:
+        if isinstance(layer, Contraction):
+            wanted[generate_contraction, layer.spec] = "contraction"
+            wanted[generate_contraction_reverse, layer.spec] = "contraction reverse"
+        elif isinstance(layer, Gate):
+            wanted[generate_gate, layer.spec] = "gate"
+            wanted[generate_gate_reverse, layer.spec] = "gate reverse"
+        elif isinstance(layer, Norm):
+            wanted[generate_norm, layer.input_width] = "norm"
+            wanted[generate_norm_reverse, layer.input_width] = "norm reverse"
+        elif isinstance(layer, Linear) and layer.slots is not None:
+            for accumulate in (False, True):
+                wanted[generate_linear, layer.spec, accumulate] = "linear by element"
+    return _kernels(wanted, dtype)
 
 
 def other_kernels(dtype):
     spec = AttentionSpec(heads=8, key_width=16, value_width=16)
-    wanted = [("attention", generate_attention, spec), ("attention reverse", generate_attention_reverse, spec)]
-    sums = [sweeps.coordination_sum(21.0), sweeps.attraction_sum(21.0, 2.0), sweeps.coordination_force_sum(21.0)]
-    wanted += [("dispersion", generate_pair_sum, spec) for spec in sums if dtype == "float64"]
-    return [(name, Kernel(generator, dtype, [spec], False)) for name, generator, spec in wanted]
+    wanted = {
+        (generate_attention, spec): "attention",
+        (generate_attention_reverse, spec): "attention reverse",
+        (geometry.generate_count_edges,): "count edges",
+        (geometry.generate_fill_edges,): "fill edges",
+        (geometry.generate_spread,): "spread",
+        (generate_repel, 5): "repel",
+    }
+    if dtype == "float64":
+        sums = [sweeps.coordination_sum(21.0), sweeps.attraction_sum(21.0, 2.0), sweeps.coordination_force_sum(21.0)]
+        wanted |= {(generate_pair_sum, spec): "dispersion" for spec in sums}
+        wanted |= {(geometry.generate_unwrap,): "unwrap", (geometry.generate_place_sites,): "place sites"}
+    return _kernels(wanted, dtype)
+
+
+def _kernels(wanted, dtype):
+    return [(name, Kernel(generator, dtype, description, False)) for (generator, *description), name in wanted.items()]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help="with none, attention and dispersion")
+    parser.add_argument("models", nargs="*", help="with none, attention, dispersion and the chores")
     parser.add_argument("--dtype", nargs="+", default=list(ORDERS))
     parser.add_argument("--architecture", nargs="+", type=int, default=ARCHITECTURES)
     args = parser.parse_args()

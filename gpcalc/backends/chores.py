@@ -41,7 +41,7 @@ def scatter_add(tile: Tile, source: Tensor, indices: Tensor, table: Tensor) -> N
 
 def add_energies(tile: Tile, outputs: Tensor, scales: Tensor, energies: Tensor) -> None:
     """Add a readout's outputs, [owned, 1], times each atom's scale. The last two are float64."""
-    tile.of(energies).addcmul_(tile.of(outputs)[:, 0].double(), tile.of(scales))
+    tile.of(energies).addcmul_(tile.of(outputs)[:, 0], tile.of(scales))
 
 
 def unwrap(tile: Tile, given: Tensor, order: Tensor, reference: Tensor, lattice: Tensor, positions: Tensor) -> None:

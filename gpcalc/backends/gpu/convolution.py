@@ -11,9 +11,10 @@ from torch import Tensor
 
 from gpcalc.backends.base import GraphArrays, Senders
 from gpcalc.backends.gpu.selfcheck import checked, sample
-from gpcalc.backends.plan import Action, Array, Tile
+from gpcalc.backends.gpu.sweeps import Binder, GpuTile, Launch, most_edges_of_a_tile
+from gpcalc.backends.plan import Action, Array, Buffer
 from gpcalc.backends.radial_tables import RadialTables
-from gpcalc.kernels.gpu.compiler import load_kernel
+from gpcalc.kernels.gpu.compiler import Kernel, load_kernel
 from gpcalc.kernels.gpu.convolution import Record, generate_convolution, generate_convolution_reverse, generate_records
 from gpcalc.kernels.gpu.source import WARP
 from gpcalc.kernels.irreps import width
@@ -41,14 +42,13 @@ class _Receivers(NamedTuple):
     """Consecutive receivers. The arrays of edges and senders stay those of the whole graph."""
 
     starts: Tensor  # [receivers + 1]
-    bounds: np.ndarray  # on the host: the starts of a list in which every receiver has at least its edges
     numbers: Tensor  # [receivers]
     senders: _Senders
     vectors: Tensor
+    records: Tensor  # room for a row for each of these receivers' edges
 
     def part(self, rows: slice) -> "_Receivers":
-        and_one = slice(rows.start, rows.stop + 1)
-        return self._replace(starts=self.starts[and_one], bounds=self.bounds[and_one], numbers=self.numbers[rows])
+        return self._replace(starts=self.starts[rows.start : rows.stop + 1], numbers=self.numbers[rows])
 
     @property
     def edges(self) -> slice:
@@ -57,13 +57,16 @@ class _Receivers(NamedTuple):
 
 
 class _Form(Protocol):
-    def forward(self, receivers: _Receivers, messages: Tensor) -> None:
-        """Fill `messages`."""
+    def record_width(self, reverse: bool) -> int:
+        """The reals that it needs for each edge of a tile."""
+
+    def forward(self, receivers: _Receivers, messages: Tensor) -> list[Launch]:
+        """The launches that fill `messages`."""
 
     def reverse(
         self, receivers: _Receivers, grad_messages: Tensor, grad_vectors: Tensor, grad_features: Tensor | None
-    ) -> None:
-        """Add to the last two gradients."""
+    ) -> list[Launch]:
+        """The launches that add to the last two gradients."""
 
 
 class _Kernels:
@@ -76,39 +79,39 @@ class _Kernels:
         self._lookup = {name: torch.from_numpy(array).to(device) for name, array in table.arrays.items()}
         self._controls = self._lookup.pop("controls")
 
-    def _edge_arrays(self, receivers: _Receivers, reverse: bool) -> dict[str, Tensor]:
-        """Write the records, and return the arguments that both directions have."""
-        description = self._spec.max_degree, self._order, reverse
-        edge_count = max(int(receivers.bounds[-1] - receivers.bounds[0]), 1)
-        edges = {
-            "edge_starts": receivers.starts,
-            "senders": receivers.senders.rows,
-            "records": receivers.vectors.new_empty(edge_count, len(Record(*description).slots)),
-        }
-        write_records = load_kernel(generate_records, self._dtype, *description)
-        write_records(
-            len(receivers.numbers),
+    def record_width(self, reverse: bool) -> int:
+        return len(Record(self._spec.max_degree, self._order, reverse).slots)
+
+    def _bind(self, kernel: Kernel, receivers: _Receivers, reverse: bool, **arrays: Tensor) -> list[Launch]:
+        """The launch that writes the records, and that of a kernel which reads them."""
+        count = len(receivers.numbers)
+        edges = {"edge_starts": receivers.starts, "senders": receivers.senders.rows, "records": receivers.records}
+        write_records = load_kernel(generate_records, self._dtype, self._spec.max_degree, self._order, reverse).bind(
+            count,
             receiver_numbers=receivers.numbers,
             sender_numbers=receivers.senders.numbers,
             vectors=receivers.vectors,
             **edges,
             **self._lookup,
         )
-        return edges | {"features": receivers.senders.features, "controls": self._controls}
+        read_records = kernel.bind(
+            count, features=receivers.senders.features, controls=self._controls, **edges, **arrays
+        )
+        return [write_records, read_records]
 
-    def forward(self, receivers: _Receivers, messages: Tensor) -> None:
+    def forward(self, receivers: _Receivers, messages: Tensor) -> list[Launch]:
         kernel = load_kernel(generate_convolution, self._dtype, self._spec, self._order)
-        kernel(len(messages), messages=messages, **self._edge_arrays(receivers, reverse=False))
+        return self._bind(kernel, receivers, reverse=False, messages=messages)
 
     def reverse(
         self, receivers: _Receivers, grad_messages: Tensor, grad_vectors: Tensor, grad_features: Tensor | None
-    ) -> None:
-        arrays = self._edge_arrays(receivers, reverse=True)
+    ) -> list[Launch]:
+        gradients = {"grad_messages": grad_messages, "grad_vectors": grad_vectors}
         if grad_features is not None:
-            arrays["grad_features"] = grad_features
+            gradients["grad_features"] = grad_features
         to_features = grad_features is not None
         kernel = load_kernel(generate_convolution_reverse, self._dtype, self._spec, self._order, to_features)
-        kernel(len(grad_messages), grad_messages=grad_messages, grad_vectors=grad_vectors, **arrays)
+        return self._bind(kernel, receivers, reverse=True, **gradients)
 
 
 class _Plain:
@@ -129,21 +132,28 @@ class _Plain:
         sender_features = receivers.senders.features[receivers.senders.rows[receivers.edges]]
         return sender_features, receivers.vectors[receivers.edges]
 
-    def forward(self, receivers: _Receivers, messages: Tensor) -> None:
-        for rows in tiles(range(len(messages)), _PLAIN_TILE):
+    def record_width(self, reverse: bool) -> int:
+        return 0
+
+    def forward(self, receivers: _Receivers, messages: Tensor) -> list[Launch]:
+        def run(rows: slice) -> None:
             part = receivers.part(rows)
             messages[rows] = self._messages(part, *self._features_and_vectors(part))
 
+        return [partial(run, rows) for rows in tiles(range(len(messages)), _PLAIN_TILE)]
+
     def reverse(
         self, receivers: _Receivers, grad_messages: Tensor, grad_vectors: Tensor, grad_features: Tensor | None
-    ) -> None:
-        for rows in tiles(range(len(grad_messages)), _PLAIN_TILE):
+    ) -> list[Launch]:
+        def run(rows: slice) -> None:
             part = receivers.part(rows)
             inputs = self._features_and_vectors(part)
             grad_senders, grad_part = pull_back(partial(self._messages, part), inputs, grad_messages[rows])
             grad_vectors[part.edges] += grad_part
             if grad_features is not None:
                 grad_features.index_add_(0, receivers.senders.rows[part.edges], grad_senders)
+
+        return [partial(run, rows) for rows in tiles(range(len(grad_messages)), _PLAIN_TILE)]
 
 
 class GpuConvolution:
@@ -181,39 +191,47 @@ class GpuConvolution:
         numbers = on_device(np.resize(elements, atoms))
         features = sample(like, atoms, width(self._spec.inputs), seed=1)
         senders = _Senders(on_device(np.resize(np.array([2, 1, 2], np.int32), edges)), numbers, features)
-        receivers = _Receivers(on_device(starts), starts, numbers, senders, vectors)
+
+        def receivers(reverse: bool) -> _Receivers:
+            records = like.new_empty(edges, form.record_width(reverse))
+            return _Receivers(on_device(starts), numbers, senders, vectors, records)
 
         messages = features.new_empty(atoms, width(self._spec.messages))
-        form.forward(receivers, messages)
         grad_messages = sample(like, *messages.shape, seed=2)
         grad_vectors = torch.zeros_like(vectors)
         grad_features = torch.zeros_like(features)
-        form.reverse(receivers, grad_messages, grad_vectors, grad_features if self._to_features else None)
+        wanted = grad_features if self._to_features else None
+        launches = form.forward(receivers(reverse=False), messages)
+        launches += form.reverse(receivers(reverse=True), grad_messages, grad_vectors, wanted)
+        for launch in launches:
+            launch()
         return [messages, grad_vectors, grad_features]
 
     @staticmethod
-    def _edge_arrays(graph: GraphArrays, senders: Senders) -> dict[str, Array]:
+    def _edge_arrays(graph: GraphArrays, senders: Senders, record_width: int) -> dict[str, Array]:
         return {
             "edge_starts": graph.edge_starts,
             "sender_rows": senders.rows,
             "sender_numbers": senders.numbers,
             "features": senders.features,
             "vectors": graph.vectors,
+            "records": Buffer((most_edges_of_a_tile(graph.edge_bounds), record_width), graph.vectors.dtype),
         }
 
     @staticmethod
-    def _receivers(graph: GraphArrays, tile: Tile, arrays: dict[str, Tensor]) -> _Receivers:
+    def _receivers(graph: GraphArrays, tile: GpuTile, arrays: dict[str, Tensor]) -> _Receivers:
         senders = _Senders(arrays["sender_rows"], arrays["sender_numbers"], arrays["features"])
-        everyone = _Receivers(arrays["edge_starts"], graph.edge_bounds, graph.numbers, senders, arrays["vectors"])
+        everyone = _Receivers(arrays["edge_starts"], graph.numbers, senders, arrays["vectors"], arrays["records"])
         return everyone.part(tile.rows)
 
     def forward(self, graph: GraphArrays, senders: Senders, messages: TileBuffer) -> Action:
         form = self._form(graph.composition)
 
-        def run(tile: Tile, **arrays: Tensor) -> None:
-            form.forward(self._receivers(graph, tile, arrays), tile.of(messages))
+        def bind(tile: GpuTile, messages: TileBuffer, **arrays: Tensor) -> list[Launch]:
+            return form.forward(self._receivers(graph, tile, arrays), tile.of(messages))
 
-        return Action("kernels", run, self._edge_arrays(graph, senders))
+        edges = self._edge_arrays(graph, senders, form.record_width(reverse=False))
+        return Action("kernels", Binder(bind), {"messages": messages, **edges})
 
     def reverse(
         self,
@@ -225,8 +243,16 @@ class GpuConvolution:
     ) -> Action:
         form = self._form(graph.composition)
 
-        def run(tile: Tile, grad_vectors: Tensor, grad_features: Tensor | None, **arrays: Tensor) -> None:
-            form.reverse(self._receivers(graph, tile, arrays), tile.of(grad_messages), grad_vectors, grad_features)
+        def bind(
+            tile: GpuTile,
+            grad_messages: TileBuffer,
+            grad_vectors: Tensor,
+            grad_features: Tensor | None,
+            **arrays: Tensor,
+        ) -> list[Launch]:
+            receivers = self._receivers(graph, tile, arrays)
+            return form.reverse(receivers, tile.of(grad_messages), grad_vectors, grad_features)
 
-        gradients = {"grad_vectors": grad_vectors, "grad_features": grad_features}
-        return Action("kernels", run, gradients | self._edge_arrays(graph, senders))
+        gradients = {"grad_messages": grad_messages, "grad_vectors": grad_vectors, "grad_features": grad_features}
+        edges = self._edge_arrays(graph, senders, form.record_width(reverse=True))
+        return Action("kernels", Binder(bind), gradients | edges)

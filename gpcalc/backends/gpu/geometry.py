@@ -1,4 +1,4 @@
-"""The two ends of a step on a GPU."""
+"""The two ends of a step under autograd on a GPU."""
 
 import torch
 
@@ -7,5 +7,5 @@ from gpcalc.graph.workspace import Workspace
 
 
 def make_geometry(cutoff: float, dtype: torch.dtype, workspace: Workspace) -> Geometry:
-    """A GPU has no kernels for them, and runs the plain definition."""
+    """Autograd needs arrays of the edges' exact number, and so a wait in any case. It runs the plain definition."""
     return PlainGeometry(cutoff, dtype, workspace.device)

@@ -1,64 +1,114 @@
-"""The node operations that have their own code on a GPU. Each follows `backends.base.TileOperation`.
+"""The node operations that have their own code on a GPU. Each follows `backends.base.TileOperation`."""
 
-Gates and norms have none: they are derived from their plain definitions.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpcalc.backends.base import AtomArrays, TileOperation
+from gpcalc.backends.derived import DerivedOperation
 from gpcalc.backends.gpu.selfcheck import checked, sample
+from gpcalc.backends.gpu.sweeps import Binder, GpuTile, Launch, in_small_tiles, kernel_code, run_code
 from gpcalc.backends.plan import Action, Rows, Tile
-from gpcalc.kernels.gpu.compiler import Generator, load_kernel
+from gpcalc.kernels.gpu.compiler import load_kernel
 from gpcalc.kernels.gpu.contraction import generate_contraction, generate_contraction_reverse
+from gpcalc.kernels.gpu.gate import generate_gate, generate_gate_reverse
+from gpcalc.kernels.gpu.linear import generate_linear, strips
+from gpcalc.kernels.gpu.norm import generate_norm, generate_norm_reverse
 from gpcalc.kernels.irreps import SCALAR
-from gpcalc.kernels.ops.linear import LinearSpec
+from gpcalc.kernels.signature import dtype_name
 from gpcalc.nn.equivariant.contraction import Contraction
+from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.linear import Linear, split_blocks
-from gpcalc.nn.recompute import pull_back, tiles
+from gpcalc.nn.equivariant.norm import Norm
+from gpcalc.nn.equivariant.operation import AtomValues, NodeOperation
 
-_PLAIN_TILE = 256  # atoms; the plain contraction keeps every term
+_TRIAL_ROWS = 3
 
 
-class _Matrices:
-    """One direction of a linear map, as torch's matrix products."""
+def _trial_numbers(slots: Tensor) -> Tensor:
+    """Atomic numbers that take different weights, and are not in the order of those."""
+    return torch.stack([slots.argmax(), slots.argmin(), slots.argmax()])
 
-    def __init__(
-        self,
-        spec: LinearSpec,
-        matrices: dict[tuple[int, int], Tensor],  # by input block and output block
-        bias: Tensor | None,
-        slots: list[int] | None,
-        accumulate: bool,
-    ) -> None:
-        self._spec = spec
-        self._matrices = matrices
-        self._bias = bias
-        self._slots = slots
+
+def _scalars(linear: Linear, outputs: Tensor) -> Tensor:
+    """The columns that have a bias."""
+    irreps = [block.irrep for block in linear.spec.outputs]
+    return split_blocks(linear.spec.outputs, outputs)[irreps.index(SCALAR)]
+
+
+class _SharedMap:
+    """A linear map that all elements share: one batched product of torch's for each irrep, with no temporaries."""
+
+    def __init__(self, linear: Linear, accumulate: bool) -> None:
+        self._linear = linear
         self._accumulate = accumulate
 
-    def run(self, atoms: AtomArrays, tile: Tile, inputs: Tensor, outputs: Tensor) -> None:
-        """A map that depends on the element costs one product for each element present, and gathers no matrices."""
-        results = tile.of(outputs)
-        if not self._accumulate:
-            results.zero_()
+    def code(self) -> Binder:
+        return Binder(self._bind)
+
+    def _bind(self, tile: GpuTile, numbers: Tensor, inputs: Tensor, outputs: Tensor) -> list[Launch]:
+        linear = self._linear
         # As [component, atom, channel], blocks are multiplied where they lie.
-        sources = [block.transpose(0, 1) for block in split_blocks(self._spec.inputs, tile.of(inputs))]
-        targets = [block.transpose(0, 1) for block in split_blocks(self._spec.outputs, results)]
-        for (source, target), matrix in self._matrices.items():
-            if self._slots is None:
-                targets[target] += sources[source] @ matrix
-                continue
-            for number in atoms.graph.composition:
-                chosen = (tile.of(atoms.graph.numbers) == number)[:, None].to(results.dtype)
-                targets[target].addcmul_(sources[source] @ matrix[self._slots[number]], chosen)
-        if self._bias is not None:
-            scalars = [block.irrep for block in self._spec.outputs].index(SCALAR)
-            targets[scalars] += self._bias
+        sources = [block.transpose(0, 1) for block in split_blocks(linear.spec.inputs, tile.of(inputs))]
+        targets = [block.transpose(0, 1) for block in split_blocks(linear.spec.outputs, tile.of(outputs))]
+        launches: list[Launch] = []
+        for (source, target), matrix in zip(linear.spec.block_pairs, linear.matrices, strict=True):
+            batch = matrix.detach().expand(len(sources[source]), -1, -1)
+            launches.append(partial(targets[target].baddbmm_, sources[source], batch, beta=int(self._accumulate)))
+        if not self._accumulate:
+            fed = {target for _, target in linear.spec.block_pairs}
+            launches += [block.zero_ for target, block in enumerate(targets) if target not in fed]
+        if linear.bias is not None:
+            launches.append(partial(_scalars(linear, tile.of(outputs)).add_, linear.bias.detach()))
+        return launches
+
+
+class _MapByElement:
+    """A linear map whose matrices depend on the element: one kernel, or if that fails its check, the plain form."""
+
+    def __init__(self, linear: Linear, slots: Tensor, accumulate: bool) -> None:
+        self._linear = linear
+        self._slots = slots
+        self._accumulate = accumulate
+        self._weights = torch.cat([stack.detach().flatten(1) for stack in linear.matrices], dim=1)
+        self._strips = torch.tensor(strips(linear.spec), dtype=torch.int32).to(slots.device)
+        self._bias = self._weights.new_zeros(linear.output_width)
+        if linear.bias is not None:
+            _scalars(linear, self._bias[None]).copy_(linear.bias.detach())
+        self._kernel = load_kernel(generate_linear, dtype_name(self._weights.dtype), linear.spec, accumulate)
+
+    def code(self) -> Binder:
+        key = self._linear.spec, self._accumulate, self._weights.dtype
+        return checked("linear", key, Binder(self._bind), in_small_tiles(self._run_plain), self._trial)
+
+    def _bind(self, tile: GpuTile, numbers: Tensor, inputs: Tensor, outputs: Tensor) -> list[Launch]:
+        """The elements last as long as the plan, so the rows are sorted here and not in a replay."""
+        sorted_slots, order = self._slots[tile.of(numbers)].sort(stable=True)
+        grouping = {"order": order.int(), "sorted_slots": sorted_slots.int()}
+        constants = {"strips": self._strips, "weights": self._weights, "bias": self._bias}
+        rows = {"inputs": tile.of(inputs), "outputs": tile.of(outputs)}
+        return [self._kernel.bind(tile.count, **grouping, **constants, **rows)]
+
+    def _run_plain(self, tile: Tile, numbers: Tensor, inputs: Tensor, outputs: Tensor) -> None:
+        with torch.no_grad():
+            results = self._linear(tile.of(inputs), AtomValues(tile.of(numbers)))
+        tile.of(outputs).copy_(tile.of(outputs) + results if self._accumulate else results)
+
+    def _trial(self, code: Binder) -> list[Tensor]:
+        inputs = sample(self._weights, _TRIAL_ROWS, self._linear.input_width, seed=0)
+        outputs = sample(self._weights, _TRIAL_ROWS, self._linear.output_width, seed=1)
+        run_code(code, _TRIAL_ROWS, {"numbers": _trial_numbers(self._slots), "inputs": inputs, "outputs": outputs})
+        return [outputs]
+
+
+def _map(linear: Linear, accumulate: bool) -> _SharedMap | _MapByElement:
+    if linear.slots is None:
+        return _SharedMap(linear, accumulate)
+    return _MapByElement(linear, linear.slots, accumulate)
 
 
 class GpuLinear:
@@ -67,114 +117,85 @@ class GpuLinear:
     needs_inputs = False
 
     def __init__(self, linear: Linear, add_to_outputs: bool, add_to_gradient: bool) -> None:
-        matrices = {
-            pair: matrix.detach() for pair, matrix in zip(linear.spec.block_pairs, linear.matrices, strict=True)
-        }
-        transposes = {(target, source): matrix.mT for (source, target), matrix in matrices.items()}
-        bias = None if linear.bias is None else linear.bias.detach()
-        slots = None if linear.slots is None else linear.slots.tolist()
-        self._forward = _Matrices(linear.spec, matrices, bias, slots, accumulate=add_to_outputs)
-        self._reverse = _Matrices(linear.spec.transposed, transposes, None, slots, accumulate=add_to_gradient)
+        spec = linear.spec
+        matrices = dict(zip(spec.block_pairs, linear.matrices, strict=True))
+        transposes = [matrices[source, target].detach().mT for target, source in spec.transposed.block_pairs]
+        self._forward = _map(linear, accumulate=add_to_outputs)
+        self._reverse = _map(Linear(spec.transposed, transposes, slots=linear.slots), accumulate=add_to_gradient)
 
     def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
-        return Action("dense", partial(self._forward.run, atoms), {"inputs": inputs, "outputs": outputs})
+        arrays = {"numbers": atoms.graph.numbers, "inputs": inputs, "outputs": outputs}
+        return Action("dense", self._forward.code(), arrays)
 
     def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
-        return Action("dense", partial(self._reverse.run, atoms), {"inputs": grad_outputs, "outputs": grad_inputs})
+        arrays = {"numbers": atoms.graph.numbers, "inputs": grad_outputs, "outputs": grad_inputs}
+        return Action("dense", self._reverse.code(), arrays)
 
 
-class _Polynomial(Protocol):
-    """The contraction of rows that have already been multiplied: on the kernel, or if that fails its check, plain."""
-
-    def forward(self, inputs: Tensor, numbers: Tensor, outputs: Tensor) -> None:
-        """Fill `outputs`."""
-
-    def reverse(self, inputs: Tensor, numbers: Tensor, grad_outputs: Tensor) -> Tensor:
-        """Return the gradient of the inputs."""
-
-
-class _KernelPolynomial:
-    def __init__(self, contraction: Contraction, dtype: str) -> None:
-        self._contraction = contraction
-        self._dtype = dtype
-        self._coefficients = (contraction.basis @ contraction.weights).detach().contiguous()
-
-    def _launch(self, generator: Generator, numbers: Tensor, **rows: Tensor) -> None:
-        kernel = load_kernel(generator, self._dtype, self._contraction.spec)
-        kernel(len(numbers), slots=self._contraction.slots[numbers], coefficients=self._coefficients, **rows)
-
-    def forward(self, inputs: Tensor, numbers: Tensor, outputs: Tensor) -> None:
-        self._launch(generate_contraction, numbers, inputs=inputs, outputs=outputs.zero_())
-
-    def reverse(self, inputs: Tensor, numbers: Tensor, grad_outputs: Tensor) -> Tensor:
-        grad_inputs = torch.zeros_like(inputs)
-        self._launch(
-            generate_contraction_reverse, numbers, inputs=inputs, grad_outputs=grad_outputs, grad_inputs=grad_inputs
-        )
-        return grad_inputs
-
-
-class _PlainPolynomial:
-    def __init__(self, contraction: Contraction) -> None:
-        self._polynomial = contraction.polynomial
-
-    def forward(self, inputs: Tensor, numbers: Tensor, outputs: Tensor) -> None:
-        for part in tiles(range(len(inputs)), _PLAIN_TILE):
-            outputs[part] = self._polynomial(inputs[part], numbers[part])
-
-    def reverse(self, inputs: Tensor, numbers: Tensor, grad_outputs: Tensor) -> Tensor:
-        grad_inputs = torch.empty_like(inputs)
-        for part in tiles(range(len(inputs)), _PLAIN_TILE):
-            polynomial = partial(self._polynomial, numbers=numbers[part])
-            (grad_inputs[part],) = pull_back(polynomial, [inputs[part]], grad_outputs[part])
-        return grad_inputs
-
-
-class _GpuContraction:
-    """The polynomial is a kernel, and torch applies the multipliers around it."""
+class _KernelPair:
+    """An operation whose two kernels take the place of its derived actions' code, once they have passed their check."""
 
     needs_inputs = True
 
-    def __init__(self, contraction: Contraction, dtype: str) -> None:
-        self._contraction = contraction
-        self._kernel: _Polynomial = _KernelPolynomial(contraction, dtype)
-        self._plain: _Polynomial = _PlainPolynomial(contraction)
-
-    def _polynomial(self) -> _Polynomial:
-        key = self._contraction.spec, self._contraction.weights.dtype
-        return checked("contraction", key, self._kernel, self._plain, self._trial)
-
-    def _trial(self, polynomial: _Polynomial) -> list[Tensor]:
-        like = self._contraction.weights
-        numbers = torch.tensor([1, 8, 29]).to(like.device)
-        inputs = sample(like, len(numbers), self._contraction.input_width, seed=0)
-        outputs = inputs.new_empty(len(numbers), self._contraction.output_width)
-        polynomial.forward(inputs, numbers, outputs)
-        return [outputs, polynomial.reverse(inputs, numbers, sample(like, *outputs.shape, seed=1))]
+    def __init__(self, operation: NodeOperation, key: Hashable, dtype: str, forward: Binder, reverse: Binder) -> None:
+        self._operation = operation
+        self._key = key, dtype
+        self._dtype = getattr(torch, dtype)
+        self._derived = DerivedOperation(operation)
+        self._forward = forward
+        self._reverse = reverse
 
     def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
-        polynomial = self._polynomial()
-
-        def run(tile: Tile, inputs: Tensor, multipliers: Tensor, outputs: Tensor) -> None:
-            multiplied = tile.of(inputs) * tile.of(multipliers)[:, None]
-            polynomial.forward(multiplied, tile.of(atoms.graph.numbers), tile.of(outputs))
-
-        return Action("kernels", run, {"inputs": inputs, "multipliers": atoms.multipliers, "outputs": outputs})
+        action = self._derived.forward(atoms, inputs, outputs)
+        return replace(action, code=self._forward if self._passes(atoms) else in_small_tiles(action.code))
 
     def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
-        polynomial = self._polynomial()
+        action = self._derived.reverse(atoms, inputs, grad_outputs, grad_inputs)
+        return replace(action, code=self._reverse if self._passes(atoms) else in_small_tiles(action.code))
 
-        def run(tile: Tile, **arrays: Tensor) -> None:
-            rows = tile.of(arrays["inputs"])
-            multipliers = tile.of(arrays["multipliers"])[:, None]
-            numbers = tile.of(atoms.graph.numbers)
-            grad_multiplied = polynomial.reverse(rows * multipliers, numbers, tile.of(arrays["grad_outputs"]))
-            tile.of(arrays["grad_multipliers"]).add_((grad_multiplied * rows).sum(dim=1))
-            torch.mul(grad_multiplied, multipliers, out=tile.of(arrays["grad_inputs"]))
+    def _passes(self, atoms: AtomArrays) -> bool:
+        name = type(self._operation).__name__.lower()
+        return checked(name, self._key, fused=True, plain=False, trial=partial(self._trial, atoms))
 
-        arrays = {"inputs": inputs, "multipliers": atoms.multipliers, "grad_multipliers": atoms.grad_multipliers}
-        return Action("kernels", run, arrays | {"grad_outputs": grad_outputs, "grad_inputs": grad_inputs})
+    def _trial(self, real_atoms: AtomArrays, fused: bool) -> list[Tensor]:
+        """Both directions on a few made-up atoms. The results start with numbers in them, as in a plan."""
+        operation = self._operation
+        like = real_atoms.graph.numbers.new_empty(0, dtype=self._dtype)
+        inputs, grad_inputs = sample(like, 2, _TRIAL_ROWS, operation.input_width, seed=0)
+        outputs, grad_outputs = sample(like, 2, _TRIAL_ROWS, operation.output_width, seed=1)
+        multipliers, grad_multipliers = sample(like, 2, _TRIAL_ROWS, seed=2)
+        numbers = real_atoms.graph.numbers.new_ones(_TRIAL_ROWS)
+        if isinstance(operation, Contraction):
+            numbers = _trial_numbers(operation.slots)
+        atoms = AtomArrays(real_atoms.graph._replace(numbers=numbers), multipliers, grad_multipliers)
+
+        forward = self._derived.forward(atoms, inputs, outputs)
+        reverse = self._derived.reverse(atoms, inputs, grad_outputs, grad_inputs)
+        run_code(self._forward if fused else forward.code, _TRIAL_ROWS, forward.arrays)
+        run_code(self._reverse if fused else reverse.code, _TRIAL_ROWS, reverse.arrays)
+        return [outputs, grad_inputs, grad_multipliers]
+
+
+def _gate(gate: Gate, dtype: str) -> TileOperation:
+    forward = kernel_code(load_kernel(generate_gate, dtype, gate.spec))
+    reverse = kernel_code(load_kernel(generate_gate_reverse, dtype, gate.spec))
+    return _KernelPair(gate, gate.spec, dtype, forward, reverse)
+
+
+def _norm(norm: Norm, dtype: str) -> TileOperation:
+    weights = {"metric": norm.metric, "gain": norm.gain.detach()}
+    forward = kernel_code(load_kernel(generate_norm, dtype, norm.input_width), **weights)
+    reverse = kernel_code(load_kernel(generate_norm_reverse, dtype, norm.input_width), **weights)
+    return _KernelPair(norm, norm.input_width, dtype, forward, reverse)
+
+
+def _contraction(contraction: Contraction, dtype: str) -> TileOperation:
+    coefficients = (contraction.basis @ contraction.weights).detach().contiguous()
+    weights = {"slots": contraction.slots, "coefficients": coefficients}
+    forward = kernel_code(load_kernel(generate_contraction, dtype, contraction.spec), **weights)
+    reverse = kernel_code(load_kernel(generate_contraction_reverse, dtype, contraction.spec), **weights)
+    return _KernelPair(contraction, contraction.spec, dtype, forward, reverse)
 
 
 # By the exact class of an operation, since a subclass may compute something else. Each takes it and the dtype.
-OPERATIONS: dict[type, Callable[[Any, str], TileOperation]] = {Contraction: _GpuContraction}
+OPERATIONS: dict[type, Callable[[Any, str], TileOperation]] = {Gate: _gate, Norm: _norm, Contraction: _contraction}

@@ -37,7 +37,8 @@ def _fault(trial: Callable[[Form], Sequence[Tensor]], fused: Form, expected: Seq
         for found, exact in zip(trial(fused), expected, strict=True):
             error = float((found - exact).abs().max())
             size = float(exact.abs().max())
-            if not error <= _TOLERANCES[exact.dtype] * size:  # written so that NaN fails too
+            tolerance = _TOLERANCES[exact.dtype] if exact.is_floating_point() else 0
+            if not error <= tolerance * size:  # written so that NaN fails too
                 return f"differs from the plain one by {error:.2g} in {size:.2g}"
     except Exception as failure:  # Triton, its C compiler or the GPU's assembler can fail in any way
         return f"cannot be compiled or run ({type(failure).__name__}: {str(failure).strip()[-300:]})"

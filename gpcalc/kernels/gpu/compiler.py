@@ -5,14 +5,13 @@ import linecache
 import math
 import os
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from gpcalc.kernels.gpu.source import Module, Source
 from gpcalc.kernels.signature import Array, Binding, SignatureError
 
 Generator = Callable[..., None]  # writes a kernel, given the `Module` and the kernel's description
-OPTIONS = {"num_warps": 1, "enable_fp_fusion": True}
 
 
 def interpreting() -> bool:
@@ -45,6 +44,10 @@ class Kernel:
         self.signature = module.sources[0].signature
 
     def __call__(self, count: int, **tensors: Any) -> None:
+        self.bind(count, **tensors)()
+
+    def bind(self, count: int, **tensors: Any) -> Callable[[], None]:
+        """Check the tensors now, and return the function that launches the kernel on them."""
         binding = Binding(self.signature).with_forms(self.signature.forms_of(tensors))
         binding.check_launch(0, count)
         devices = {tensor.device for tensor in tensors.values()}
@@ -54,14 +57,15 @@ class Kernel:
         values = []
         for argument in self.signature.arguments:
             values.append(tensors[argument.name] if isinstance(argument, Array) else binding.sizes[argument.name])
-        if count > 0:
-            self.launch(count, values)
+        return partial(self.launch, count, values)
 
     def launch(self, count: int, values: list[Any]) -> None:
         """Queue every piece, with arguments that have been checked."""
+        if count == 0:
+            return
         for code, function in self.pieces:
             grid = math.ceil(count / code.rows), code.programs_per_row
-            function[grid](count, *values, **OPTIONS)
+            function[grid](count, *values, **code.options)
 
 
 @cache

@@ -1,7 +1,8 @@
 """A small writer of Triton source, and the printer of expression graphs.
 
 A launch runs many *programs*. Each is one warp of 32 threads, the lanes, so that sums over the lanes need neither
-shared memory nor barriers. Generators handle most values as the names of variables in the source.
+shared memory nor barriers. Only a matrix product takes several warps. Generators handle most values as the names of
+variables in the source.
 """
 
 from __future__ import annotations
@@ -84,6 +85,7 @@ class Source:
         self.rows = 1
         self.lanes = 1
         self.programs_per_row = 1
+        self.options = {"num_warps": 1, "enable_fp_fusion": True}  # for Triton's compiler
         self.signature = Signature(name)
         self._lines: list[str] = []
         self._depth = 1  # of the indentation
@@ -127,8 +129,8 @@ class Source:
         self.line(f"exist = tl.program_id(1) * {self.lanes} + lane < {count}")
         self.line(f"channel = tl.minimum(tl.program_id(1) * {self.lanes} + lane, {count - 1})")
 
-    def zeros(self) -> str:
-        return self.let(f"tl.zeros([{self.rows}, {self.lanes}], {self.real})")
+    def zeros(self, triton_type: str | None = None) -> str:
+        return self.let(f"tl.zeros([{self.rows}, {self.lanes}], {triton_type or self.real})")
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
@@ -167,6 +169,13 @@ class Source:
         yield index
         self._depth -= 1
 
+    @contextmanager
+    def while_(self, condition: str) -> Iterator[None]:
+        self.line(f"while {condition}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
     def text(self) -> str:
         return "\n".join([f"def kernel({', '.join(self.argument_types)}):", *self._lines, ""])
 
@@ -180,12 +189,12 @@ class Module:
     def __init__(self, name: str, dtype: str, for_interpreter: bool) -> None:
         self._name = name
         self.dtype = dtype
-        self._for_interpreter = for_interpreter
+        self.for_interpreter = for_interpreter
         self.sources: list[Source] = []
 
     def kernel(self) -> Source:
         """Begin the next piece."""
-        self.sources.append(Source(self._name, self.dtype, self._for_interpreter))
+        self.sources.append(Source(self._name, self.dtype, self.for_interpreter))
         return self.sources[-1]
 
 

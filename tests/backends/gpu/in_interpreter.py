@@ -40,11 +40,12 @@ def test_operations_that_have_only_a_plain_definition():
 def test_a_kernel_checks_its_arguments():
     contraction, _ = product_block(5).update
     kernel = compiler.load_kernel(generate_contraction, "float64", contraction.spec)
-    rows, slots = torch.zeros(3, 20, dtype=torch.float64), torch.zeros(3, dtype=torch.int64)
-    good = {"slots": slots, "coefficients": contraction.basis @ contraction.weights, "inputs": rows, "outputs": rows}
+    rows, numbers = torch.zeros(3, 20, dtype=torch.float64), torch.zeros(3, dtype=torch.int64)
+    good = {"slots": contraction.slots, "coefficients": contraction.basis @ contraction.weights, "numbers": numbers}
+    good |= {"inputs": rows, "multipliers": torch.ones(3, dtype=torch.float64), "outputs": rows.clone()}
     kernel(3, **good)
     for count, wrong, message in [
-        (3, {"slots": rows, "inputs": slots}, "needs slots in int64, but got float64"),
+        (3, {"numbers": rows, "inputs": numbers}, "needs numbers in int64, but got float64"),
         (3, {"outputs": rows.to("meta")}, "on one device, not on cpu and meta"),
         (4, {}, "an array has only 3"),
     ]:
@@ -80,3 +81,12 @@ def test_a_faulty_kernel_warns_and_the_plain_one_takes_over(monkeypatch, mistake
         assert_block_matches(lambda: product_block(5))
         assert_accurate(output_and_gradients(attend, tensors, graph()), tensors, graph())
     assert [str(warning.message).split()[2] for warning in caught] == ["contraction", "convolution", "attention"]
+
+
+def test_faulty_node_kernels_give_way_to_plain_forms_in_small_tiles(monkeypatch):
+    store = source.Source.store
+    monkeypatch.setattr(source.Source, "store", lambda s, at, x, mask: store(s, at, f"{x} * 1.01", mask))
+    monkeypatch.setattr("gpcalc.backends.gpu.sweeps._PLAIN_TILE", 2)
+    with pytest.warns(UserWarning, match="differs from the plain one") as caught:
+        assert_block_matches(lambda: random_block(3, 1, 1), degrees=[1, 0, 1, 0, 1])
+    assert {str(warning.message).split()[2] for warning in caught} >= {"norm", "gate", "linear"}

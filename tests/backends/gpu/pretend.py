@@ -1,11 +1,12 @@
 """A stand-in for a GPU, in ranks that import this first. It cannot show speed, only mistakes.
 
 Its tensors claim to be on the meta device, and hold their numbers on the CPU. As on a GPU they cannot become NumPy
-arrays or meet the host's tensors. Any wait for the device inside a fused layer raises, once that has run before.
+arrays or meet the host's tensors. Inside a replay, the first one too, it raises at a wait for the device, at a copy
+from the host, and at a shape that depends on values.
 """
 
 import contextlib
-import functools
+from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +16,15 @@ DEVICE, aten = torch.device("meta"), torch.ops.aten
 _TAKE_HOST_INDICES = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten._unique2, aten.bincount, aten.masked_select, aten.equal}
 _waits_allowed = True
+_record = None  # a list, while `recording`
+
+
+class Operation(NamedTuple):
+    """An operation of torch's, or a piece of a generated kernel."""
+
+    name: str
+    arguments: tuple  # with the address, dtype, shape and strides in place of each tensor
+    allocates: bool
 
 
 class OnDevice(torch.Tensor):
@@ -35,7 +45,26 @@ class OnDevice(torch.Tensor):
 
 
 def _wait(cause):
-    assert _waits_allowed, f"{cause} waits for the device inside a layer"
+    assert _waits_allowed, f"{cause} waits for the device inside a replay"
+
+
+def _note(name, arguments, allocates=False):
+    def described(leaf):
+        return (leaf.held.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()) if isinstance(leaf, OnDevice) else leaf
+
+    if _record is not None:
+        _record.append(Operation(name, tuple(map(described, tree_leaves(arguments))), allocates))
+
+
+@contextlib.contextmanager
+def recording():
+    """It gives the list of all that the device is asked to do meanwhile. Making a view asks nothing of it."""
+    global _record
+    _record = []
+    try:
+        yield _record
+    finally:
+        _record = None
 
 
 def _dispatch(function, args, kwargs):
@@ -53,6 +82,8 @@ def _dispatch(function, args, kwargs):
     indexes = function in _TAKE_HOST_INDICES and isinstance(args[0], OnDevice)
     assert not on_host or copies or indexes, f"{function} mixes the host's tensors with the device's"
 
+    if not function.is_view:
+        _note(str(function), (args, kwargs), allocates=not function._schema.is_mutable)
     unwrapped = tree_map(lambda leaf: getattr(leaf, "held", leaf), (args, kwargs))
     result = function(*unwrapped[0], **unwrapped[1] | ({"device": torch.device("cpu")} if "device" in kwargs else {}))
     if function._schema.is_mutable:
@@ -75,21 +106,10 @@ def _waits(allowed):
         _waits_allowed = before
 
 
-def _without_waits(method):
-    seen = set()
-
-    @functools.wraps(method)
-    def watched(self, *arguments):
-        with _waits(allowed=self not in seen):  # the first call uploads tables and checks kernels
-            seen.add(self)
-            return method(self, *arguments)
-
-    return watched
-
-
 def open_device(name, tf32):
     from torch.utils._python_dispatch import _disable_current_modes
 
+    from gpcalc.backends.gpu.replay import GpuReplay
     from gpcalc.kernels.gpu.compiler import Kernel
     from gpcalc.transport.link import Link
 
@@ -98,6 +118,8 @@ def open_device(name, tf32):
     def launch_on_host(self, count, arguments):
         tensors = [argument for argument in arguments if torch.is_tensor(argument)]
         assert all(isinstance(tensor, OnDevice) and tensor.is_contiguous() for tensor in tensors)
+        for _ in self.pieces:
+            _note(self.signature.kernel, (count, arguments))
         with _disable_current_modes():
             launch(self, count, [getattr(argument, "held", argument) for argument in arguments])
 
@@ -106,6 +128,7 @@ def open_device(name, tf32):
             return _waits(allowed=True)(start(*arguments))
 
     Kernel.launch, Link.start_all_to_all = launch_on_host, start_through_host
+    GpuReplay.__call__ = _waits(allowed=False)(GpuReplay.__call__)
     on_host = torch.tensor  # which drops the numbers that are meant for the meta device
     torch.tensor = lambda *arguments, device=None, **options: on_host(*arguments, **options).to(device)
     torch.__future__.set_overwrite_module_params_on_conversion(True)

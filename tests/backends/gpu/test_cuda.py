@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from benchmarks.structures import water
 from examples.transformer import Transformer
 from gpcalc import GPCalculator
+from tests.backends.gpu import steps
 from tests.helpers import assert_same, copper, results, sheared
 from tests.oracles import REFERENCES, SHARED, assert_hessian_matches_forces, assert_matches, needs
 from tests.toy_models import Exchanges, Toy
@@ -50,6 +51,29 @@ def test_against_the_cpu(kind):
         with GPCalculator(model, workers=1, device=device, dtype="float64", dispersion=dispersion) as calc:
             found.append(results(sheared(copper()), calc))
     assert_same(*found)
+
+
+@pytest.mark.filterwarnings("error:the fused")
+@pytest.mark.parametrize("family", steps.FAMILIES)
+def test_a_step_is_captured_as_a_cuda_graph(family):
+    rank = steps.Rank(family, torch.device("cuda", 0))
+    atoms = sheared(copper(3))
+    atoms.numbers = np.resize(sorted(rank.model.elements), len(atoms))
+    atoms.positions[1] = atoms.positions[0] + [0.5, 0.3, 0.1]  # within the reach of any repulsion
+    rank.rebuild(atoms)
+    before = rank.evaluate(atoms)  # which also readies cuBLAS
+    steps.assert_equals_autograd(before, family, atoms)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        rank.step.replay()
+    rank.step.replay = graph.replay
+    for seed in range(2):
+        atoms.rattle(0.04, seed=seed)
+        atoms.set_cell(1.01 * atoms.cell.array, scale_atoms=True)
+        found = rank.evaluate(atoms)
+        assert not np.array_equal(found.edge_counts, before.edge_counts)
+        steps.assert_equals_autograd(found, family, atoms)
 
 
 def test_a_hessian(pooled):

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
+from ase.neighborlist import neighbor_list
 
 from examples.transformer import Transformer
 from gpcalc import GPCalculator, GPCalcWarning
-from tests.backends.gpu import pretend
+from tests.backends.gpu import pretend, steps
 from tests.helpers import assert_same, results
 from tests.oracles import SHARED, needs
 from tests.toy_models import Toy, dense_toy_results
@@ -60,6 +61,22 @@ def test_mace(monkeypatch, tmp_path, mace_models, workers, dtype, tolerance):
 @pytest.mark.filterwarnings("error")
 def test_nequix(monkeypatch, tmp_path):
     compare(monkeypatch, tmp_path, needs(SHARED / "models" / "nequix-mp-1.nqx"), 1, 2e-4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_plan_on_an_empty_rank_with_no_edges_and_with_many(monkeypatch, tmp_path):
+    """One atom leaves the second rank empty. In the small cell it has more edges than a warp has lanes."""
+    model = steps.network("mace")
+    number = max(model.elements)
+    small_cell = np.diag([0.44, 0.45, 0.46]) * model.cutoff + 0.01
+    structures = [Atoms([number], cell=small_cell, pbc=True), Atoms([number]), Atoms([number] * 2, 20 * np.eye(2, 3))]
+    assert len(neighbor_list("i", structures[0], model.cutoff)) > 32
+    with GPCalculator(steps.path_of("mace"), workers=1, kernels="plain", dtype="float64") as plain:
+        expected = [results(atoms, plain) for atoms in structures]
+    pretend.use_in_ranks(monkeypatch, tmp_path)
+    with GPCalculator(steps.path_of("mace"), workers=2, threads=1, dtype="float64") as calc:
+        for atoms, exact in zip(structures, expected, strict=True):
+            assert_same(results(atoms, calc), exact, 3e-6)
 
 
 @pytest.mark.filterwarnings("error")
