@@ -8,7 +8,7 @@ What is the same on every device lies here:
 
 A plan is written by these, from the outside in:
 
-- `step.py`: a whole step, from positions to forces.
+- `step.py`: a whole step, from positions to forces. `step_lists.py` holds the neighbour list that it reads.
 - `network.py`: the forward and reverse passes of a network.
 - `interaction.py`: one block, with its halo exchange, and the readout.
 - `sequence.py`: the forward and reverse actions of a sequence of node operations.

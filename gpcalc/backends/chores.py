@@ -80,7 +80,7 @@ def select(
     shortest: Tensor,
 ) -> None:
     """Fill the arrays from `edge_starts` on with the edges within the cutoff. The tile is all the owned atoms."""
-    skin = SkinList(skin_starts, skin_sites, site_atoms)
+    skin = SkinList(skin_starts, skin_sites[: int(skin_starts[-1])], site_atoms)
     edges, sites = select_edges(skin, site_positions, tile.of(positions), float(squared_cutoff), vectors.dtype)
     kept = len(sites)
     edge_starts.copy_(edges.starts)

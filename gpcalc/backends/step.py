@@ -13,15 +13,17 @@ from gpcalc.backends.base import Backend, GraphArrays
 from gpcalc.backends.network import PlannedNetwork
 from gpcalc.backends.placement import Placement
 from gpcalc.backends.plan import Buffer, Tiling
+from gpcalc.backends.step_lists import StepLists
 from gpcalc.backends.writer import PlanWriter
 from gpcalc.graph.geometry import FORCE_AND_VIRIAL_COLUMNS, Edges
 from gpcalc.graph.shard import Shard
 
 
 class PlannedStep:
-    """Every rank must make one at the same point, and run it as often as the others.
+    """Every rank must run its own as often as the others do.
 
     Attributes:
+        lists: The neighbour list that the plan reads.
         plan: The step as data.
         replay: Runs the plan on the positions and the cell that `run` has last put in place.
         energies: [owned], eV, in float64. This and the next two are in local order, and each run overwrites them.
@@ -34,8 +36,9 @@ class PlannedStep:
     ) -> None:
         subdomain = shard.subdomain
         owned = subdomain.plan.owned
-        room = len(subdomain.edge_sites)
-        self._subdomain = subdomain
+        self.lists = StepLists(shard)
+        room = len(self.lists.skin_sites)
+        self._listed_lattice = subdomain.lattice
         self._device = shard.workspace.device
         self._given = self._empty((owned, 3), torch.float64)
         self._lattice = self._empty((2, 3, 3), torch.float64)
@@ -54,8 +57,8 @@ class PlannedStep:
         graph = GraphArrays(
             numbers=shard.numbers,
             composition=shard.composition,
-            edge_bounds=subdomain.edge_starts,
-            most_neighbours=int(np.diff(subdomain.edge_starts).max(initial=0)),
+            edge_bounds=self.lists.edge_bounds,
+            most_neighbours=self.lists.most_neighbours,
             edge_starts=self.edges.starts,
             senders=self.edges.senders,
             sender_numbers=self._empty((room,), torch.int32),
@@ -72,10 +75,18 @@ class PlannedStep:
         self.plan = writer.plan
         self.replay = backend.compile(self.plan, Placement(self.plan, results=[]))
 
+    def take(self, shard: Shard) -> bool:
+        """Go on with the lists of a later rebuild, if they fit this plan. Say whether they do."""
+        if not self.lists.take(shard):
+            return False
+        self._listed_lattice = shard.subdomain.lattice
+        self._cell_bytes = b""
+        return True
+
     def run(self, positions: np.ndarray, cell: np.ndarray) -> None:
         """Fill the results. The positions are those of the owned atoms, in the order that the subdomain was given."""
         if cell.tobytes() != self._cell_bytes:
-            lattice = self._subdomain.lattice.deformed(cell)
+            lattice = self._listed_lattice.deformed(cell)
             periodic_basis = np.where(lattice.pbc[:, None], lattice.basis, 0.0)
             self._lattice.copy_(torch.from_numpy(np.array([periodic_basis, lattice.inverse])))
             self._cell_bytes = cell.tobytes()
@@ -85,24 +96,20 @@ class PlannedStep:
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self._device)
-
     def _write_edges(self, writer: PlanWriter, cutoff: float, grad_vectors: Tensor) -> None:
         """From the given positions to the edges within the cutoff, whose gradients start at zero."""
-        subdomain = self._subdomain
+        lists = self.lists
         backend = writer.backend
         graph = writer.graph
         positions = Buffer((len(graph.numbers), 3), torch.float64)
-        site_positions = Buffer((len(subdomain.site_atoms), 3), torch.float64)
-        site_atoms = self._on_device(subdomain.site_atoms)
+        site_positions = Buffer((len(lists.site_atoms), 3), torch.float64)
 
         unwrap = backend.chore(
             "neighbours",
             chores.unwrap,
             given=self._given,
-            order=self._on_device(subdomain.order),
-            reference=self._on_device(subdomain.reference),
+            order=lists.order,
+            reference=lists.reference,
             lattice=self._lattice,
             positions=positions,
         )
@@ -110,19 +117,19 @@ class PlannedStep:
             "neighbours",
             chores.place_sites,
             positions=positions,
-            site_atoms=site_atoms,
-            site_shifts=self._on_device(subdomain.site_shifts),
+            site_atoms=lists.site_atoms,
+            site_shifts=lists.site_shifts,
             lattice=self._lattice,
             site_positions=site_positions,
         )
         select = backend.chore(
             "neighbours",
             chores.select,
-            squared_cutoff=self._on_device(np.array([cutoff**2])),
-            skin_starts=self._on_device(subdomain.edge_starts),
-            skin_sites=self._on_device(subdomain.edge_sites),
-            site_atoms=site_atoms,
-            site_numbers=self._on_device(subdomain.numbers[subdomain.site_atoms].astype(np.int32)),
+            squared_cutoff=torch.from_numpy(np.array([cutoff**2])).to(self._device),
+            skin_starts=lists.skin_starts,
+            skin_sites=lists.skin_sites,
+            site_atoms=lists.site_atoms,
+            site_numbers=lists.site_numbers,
             site_positions=site_positions,
             positions=positions,
             edge_starts=graph.edge_starts,

@@ -11,6 +11,7 @@ from scipy.spatial import cKDTree
 
 from gpcalc.domain.structure import MAX_NEIGHBOURS, check_apart, check_neighbours
 
+MOST_UNSORTED = 256  # atoms; so few stay in the cache in any order
 _CHUNK = 256  # receivers per query, which bounds the search's memory
 _PROBE_STRIDE = 64  # one receiver in this many has its neighbours counted before any are listed
 _ROUNDING_MARGIN = 1e-9  # Å
@@ -30,8 +31,8 @@ def compact_order(points: np.ndarray) -> np.ndarray:
 
     Kernels work on runs of consecutive receivers. In this order, those share most of their senders.
     """
-    if len(points) == 0:
-        return np.empty(0, np.int64)
+    if len(points) <= MOST_UNSORTED:
+        return np.arange(len(points))
     return cKDTree(points, leafsize=6).indices.astype(np.int64)
 
 

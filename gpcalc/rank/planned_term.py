@@ -22,17 +22,26 @@ class PlannedTerm(ModelTerm):
         self._backend = backend_for(workspace.device)
         self._network = PlannedNetwork(model.stack(), self._backend, workspace.meter, first_layer=rank)
         self._steps: weakref.WeakKeyDictionary[Shard, PlannedStep] = weakref.WeakKeyDictionary()
+        self._reusable_step: PlannedStep | None = None
 
     def step_for(self, shard: Shard) -> PlannedStep:
         """The plan is made in the first step after a rebuild, once the driver has found that it fits in memory.
 
-        It lasts as long as the shard, so its memory is free again before the next neighbour list is built.
+        A large one lasts only as long as the shard, so its memory is free before the next list is built.
         """
         step = self._steps.get(shard)
-        if step is None:
+        if step is not None:
+            return step
+        self._steps.clear()  # a step that is taken over no longer serves its old shard
+        if self._reusable_step is not None and self._reusable_step.take(shard):
+            step = self._reusable_step
+        else:
+            self._reusable_step = None
             shard.workspace.arena.resize()
             step = PlannedStep(self._network, self._backend, shard, self.cutoff, self._dtype)
-            self._steps[shard] = step
+        if step.lists.is_reusable:
+            self._reusable_step = step
+        self._steps[shard] = step
         return step
 
     def evaluate(self, frame: Frame) -> Contribution:

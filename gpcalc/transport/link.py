@@ -173,6 +173,8 @@ class Link:
 
         The arrays may have any lengths, which are exchanged first. They must agree in dtype and in the shape of a row.
         """
+        if self._group is None:
+            return [part.copy() for part in parts]
         send_counts = [len(part) for part in parts]
         receive_counts = self.exchange_counts(send_counts)
         received = self.exchange(torch.from_numpy(np.concatenate(parts)), send_counts, receive_counts)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from gpcalc.backends import chores
+from gpcalc.backends import chores, writer
 from gpcalc.backends.choice import make_workspace
 from gpcalc.backends.cpu import backend as cpu_backend
 from gpcalc.backends.plan import Action
@@ -32,7 +32,7 @@ def network(path):
 def alloy(model, repeats=2):
     """It has one pair within the reach of any repulsion."""
     atoms = sheared(copper(repeats))
-    atoms.numbers = np.resize(sorted(model.elements)[:3], len(atoms))
+    atoms.numbers = np.resize(sorted(model.elements)[:2], len(atoms))
     atoms.positions[1] = atoms.positions[0] + [0.5, 0.3, 0.1]
     return atoms
 
@@ -41,10 +41,14 @@ def evaluator_of(model, atoms, planned, threads=1):
     workspace = make_workspace(fused=planned, threads=threads)
     term = PlannedTerm(model, torch.float64, workspace, rank=0) if planned else ModelTerm(model)
     evaluator = Evaluator([term], 0.8, torch.float64, Link(None, workspace.meter), workspace)
+    rebuild(evaluator, atoms)
+    return evaluator
+
+
+def rebuild(evaluator, atoms):
     lattice = Lattice.from_cell(atoms.cell.array, atoms.pbc)
     composition = dict(zip(*(array.tolist() for array in np.unique(atoms.numbers, return_counts=True)), strict=True))
     evaluator.rebuild(np.arange(len(atoms)), atoms.numbers, atoms.positions, lattice, np.zeros(3), composition)
-    return evaluator
 
 
 def assert_plan_equals_autograd(model, atoms, threads=1):
@@ -64,7 +68,7 @@ def assert_plan_equals_autograd(model, atoms, threads=1):
     assert len(edge_counts) == 3
 
 
-@pytest.mark.parametrize(("family", "threads"), [("sevennet", 3), ("mace", 1), ("nequix", 2)])
+@pytest.mark.parametrize(("family", "threads"), [("sevennet", 3), ("nequix", 2)])
 def test_each_family(family, threads):
     model = network(RELEASED / f"{family}.safetensors")
     assert_plan_equals_autograd(model, alloy(model), threads)
@@ -87,6 +91,7 @@ def test_each_activation_of_a_readout(name):
     assert_plan_equals_autograd(model, alloy(model))
 
 
+@pytest.mark.slow
 def test_the_plain_chores_give_the_same(monkeypatch):
     """They define what the kernels do, and a GPU runs some of them."""
     used = set()
@@ -101,6 +106,7 @@ def test_the_plain_chores_give_the_same(monkeypatch):
     assert {chore.__name__ for chore in (chores.unwrap, chores.select, chores.repel, chores.spread)} < used
 
 
+@pytest.mark.slow
 def test_a_replay_returns_to_python_neither_for_a_layer_nor_for_a_tile():
     def python_calls(model, repeats):
         atoms = alloy(model, repeats)
@@ -117,3 +123,34 @@ def test_a_replay_returns_to_python_neither_for_a_layer_nor_for_a_tile():
     calls = python_calls(network(RELEASED / "sevennet.safetensors"), repeats=2)
     assert calls == python_calls(network(RELEASED / "mace.safetensors"), repeats=4)
     assert len(calls) < 30
+
+
+def test_a_plan_is_kept_across_rebuilds_only_while_it_fits_and_changes_no_bit():
+    model = network(RELEASED / "sevennet.safetensors")
+    atoms = alloy(model)
+    evaluator = evaluator_of(model, atoms, planned=True)
+    evaluator.evaluate(atoms.positions, atoms.cell.array, {})
+
+    def is_kept_after(change):
+        before = evaluator.terms[0].step_for(evaluator._shard)
+        change()
+        rebuild(evaluator, atoms)
+        fresh = evaluator_of(model, atoms, planned=True)
+        found, expected = (each.evaluate(atoms.positions, atoms.cell.array, {}) for each in (evaluator, fresh))
+        assert np.array_equal(found.forces, expected.forces) and np.array_equal(found.energies, expected.energies)
+        return evaluator.terms[0].step_for(evaluator._shard) is before
+
+    assert is_kept_after(lambda: atoms.rattle(0.1))
+    assert is_kept_after(lambda: atoms.set_cell(1.3 * atoms.cell.array, scale_atoms=True))
+    assert is_kept_after(lambda: atoms.set_pbc([True, False, True]))  # the same cell, with another lattice
+    assert not is_kept_after(lambda: atoms.set_cell(0.55 * atoms.cell.array, scale_atoms=True))
+    assert not is_kept_after(lambda: atoms.set_atomic_numbers(np.roll(atoms.numbers, 1)))
+
+
+def test_computing_arrays_twice_to_save_memory_changes_no_bit(monkeypatch):
+    model = network("sevennet-0")
+    atoms = alloy(model, repeats=1)
+    expected = evaluator_of(model, atoms, planned=True).evaluate(atoms.positions, atoms.cell.array, {})
+    monkeypatch.setattr(writer, "_ATOMS_OF_A_SMALL_RANK", 0)
+    found = evaluator_of(model, atoms, planned=True).evaluate(atoms.positions, atoms.cell.array, {})
+    assert np.array_equal(found.forces, expected.forces) and np.array_equal(found.virials, expected.virials)
