@@ -186,7 +186,8 @@ class Dynamics(MolecularDynamics):
             intervals: It yields at the multiples of each, except of 0.
             seconds: It yields when so long has passed since it last went on from such a stop.
         """
-        steps = arguments.count("steps", int(steps) if isinstance(steps, float) and steps % 1 == 0 else steps)  # 1e6
+        is_whole_float = isinstance(steps, float) and steps % 1 == 0  # as in run(1e6)
+        steps = arguments.count("steps", int(steps) if is_whole_float else steps)
         self.max_steps = self.nsteps + steps
         if self._recipe.has_ramp and self._recipe.ramp_steps is None and steps > 0:
             self._recipe = replace(self._recipe, ramp_steps=self._current().point.common.step + steps)
@@ -209,9 +210,9 @@ class Dynamics(MolecularDynamics):
         now = self.nsteps
         distances = [self.max_steps - now]
         for interval in [*intervals, *(observer[1] for observer in self.observers)]:
-            if interval > 0:
+            if 0 < interval < math.inf:
                 # ASE takes any number. The whole multiples of a fraction are those of its numerator.
-                period, _ = float(interval).as_integer_ratio() if math.isfinite(interval) else (self.max_steps, 1)
+                period, _ = float(interval).as_integer_ratio()
                 distances.append(period - now % period)
             elif -interval > now:  # such an observer is called at that one step
                 distances.append(math.ceil(-interval) - now)
@@ -230,7 +231,8 @@ class Dynamics(MolecularDynamics):
         """Call them by ASE's rule. Each finds the step's results, even if the one before has used the calculator."""
         calc = calculator_of(self.atoms)
         for function, interval, positional, keywords in self.observers:
-            if self.nsteps % interval == 0 if interval > 0 else self.nsteps == -interval:
+            is_due = self.nsteps % interval == 0 if interval > 0 else self.nsteps == -interval
+            if is_due:
                 with results_kept(calc, self.atoms):
                     function(*positional, **keywords)
 

@@ -9,11 +9,9 @@ import numpy as np
 from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import check_apart, list_briefly
 from gpcalc.errors import ModelError
+from gpcalc.motion.balance import EDGES_PER_ATOM
 from gpcalc.pool.budget import Sizes
 from gpcalc.protocol.messages import ClosePair, Stepped
-
-# Work is counted in edges. An atom's dense layers cost about as much as this many.
-_EDGES_PER_ATOM = 16
 
 
 @dataclass(frozen=True)
@@ -78,11 +76,11 @@ class Evaluation:
     def work_per_atom(self) -> np.ndarray:
         """Return [atoms]: the work that each atom caused, counted in edges."""
         edge_counts = self.layout.to_caller_order([part.edge_counts for part in self.parts])
-        return edge_counts + float(_EDGES_PER_ATOM)
+        return edge_counts + float(EDGES_PER_ATOM)
 
     def imbalance(self) -> float:
         """Return the busiest rank's work over the mean work."""
-        loads = [int(part.edge_counts.sum()) + _EDGES_PER_ATOM * len(part.energies) for part in self.parts]
+        loads = [int(part.edge_counts.sum()) + EDGES_PER_ATOM * len(part.energies) for part in self.parts]
         if not any(loads):
             return 1.0
         return max(loads) * len(loads) / sum(loads)

@@ -95,6 +95,7 @@ class Stepper:
         cell = lists.cell if np.array_equal(common.cell, lists.cell) else common.cell
 
         flight = self._integrator.start(common.step, cell, positions, momenta, common.bath)
+        # In place of a wish, the ranks tell each other whether their lists are those that the atoms came with.
         state, balance, lists_differ = self._complete(flight, lists, common.balance, info, lambda: not has_same_lists)
         if common.sums is not None and common.sums.potential == state.sums.potential and not lists_differ:
             # Ranks have been at this very step before. Go on with their numbers, so as to get their bits.

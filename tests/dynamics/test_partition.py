@@ -18,6 +18,7 @@ def test_atoms_that_cross_the_cells_face_cost_no_more_traffic(pooled):
     def bytes_per_step(speed):
         calc = pooled(Nothing, workers=3, dtype="float64", skin=0.0)  # it rebuilds on every step
         atoms = fluid(calc, counts=(60, 2, 2), kelvin=0)
+        atoms.translate(atoms.cell[0] / 120)  # the face lies between two layers
         atoms.set_velocities(np.tile(speed * atoms.cell[0] / atoms.cell.lengths()[0] / units.fs, (len(atoms), 1)))
         md = Dynamics(atoms, units.fs, ensemble="nve")
         md.run(0)
