@@ -11,7 +11,7 @@ from gpcalc.backends.placement import Placement
 from gpcalc.backends.plan import Action, Plan
 from gpcalc.transport.link import Link
 from tests.backends.gpu import pretend
-from tests.backends.gpu.steps import FAMILIES, Rank, assert_equals_autograd, moved, sparse_atoms
+from tests.backends.gpu.steps import Rank, assert_equals_autograd, moved, sparse_atoms
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as when a kernel fails its check
 
@@ -38,8 +38,11 @@ def evaluate_and_record(rank, atoms):
     return results, operations
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_launches_depend_neither_on_the_edges_nor_on_the_elements(device, family):
+@pytest.mark.parametrize(("family", "large"), [("sevennet", True), ("mace", False), ("nequix", False)])
+def test_launches_depend_neither_on_the_edges_nor_on_the_elements(monkeypatch, device, family, large):
+    if large:  # as a rank with many atoms does, it takes several tiles, and computes some arrays twice
+        monkeypatch.setattr("gpcalc.backends.gpu.sweeps.TILE", 3)
+        monkeypatch.setattr("gpcalc.backends.writer._ATOMS_OF_A_SMALL_RANK", 0)
     rank = Rank(family, device)
     elements = sorted(rank.model.elements)
     atoms = sparse_atoms(elements, rank.model.cutoff)
