@@ -143,12 +143,18 @@ def count_pictures(notebook):
 
 @pytest.fixture
 def run_notebook(tmp_path, monkeypatch):
-    """`run_notebook(name, expression)` gives what the notebook prints, and the expression's value at its end."""
+    """`run_notebook(name, expression)` gives what the notebook prints, and the expression's value at its end.
+
+    `smaller` maps pieces of its code to what takes their place, for a notebook that would take minutes.
+    """
     monkeypatch.delenv("MPLBACKEND", raising=False)
 
-    def run(name, expression="None"):
+    def run(name, expression="None", smaller=None):
         notebook = nbformat.read(CHECKOUT / "notebooks" / f"{name}.ipynb", as_version=4)
         committed = count_pictures(notebook)
+        for old, new in (smaller or {}).items():
+            (cell,) = (cell for cell in notebook.cells if cell.cell_type == "code" and old in cell.source)
+            cell.source = cell.source.replace(old, new)
         notebook.cells.append(nbformat.v4.new_code_cell(f"import json\nprint(json.dumps({expression}))"))
         NotebookClient(notebook, timeout=500).execute(cwd=str(tmp_path))
         assert count_pictures(notebook) == committed > 0
@@ -221,6 +227,28 @@ def test_notebook_4_your_own_model(run_notebook):
     printed, (positions, energies) = run_notebook("4-your-own-model", "[atoms.positions.tolist(), energies.tolist()]")
     assert energies == pytest.approx(tight_binding_energies(Atoms(positions=positions)), abs=1e-4)
     assert re.search(r"Forgetful fails 1 of .*\n- rank count: .* Did it forget an exchange\?", printed)
+
+
+@pytest.mark.slow
+def test_notebook_5_diffusion(run_notebook, tmp_path):
+    """At toy size, the recorded curves are those of the trajectory. The committed run has reached both coefficients."""
+    smaller = {"repeat(3)": "repeat(2)", "run(750)": "run(300)", "run(7500)": "run(1200)"}
+    smaller["frame_interval=500"] = "frame_interval=20"
+    expression = "[production.get_msd()['Li'][4], rdf.distances[rdf['Li', 'Cl'].argmax()]]"
+    printed, (after_20_steps, nearest) = run_notebook("5-diffusion", expression, smaller)
+    assert len(re.findall(r"(?m)^(Li|Cl): (D = |no coefficient: the run is too short)", printed)) == 2
+    frames = read(tmp_path / "liquid" / "trajectory.traj", ":")
+    assert np.mean([atoms.get_temperature() for atoms in frames]) == pytest.approx(1200, rel=0.15)
+    lithium = np.array([atoms.positions[atoms.numbers == 3] - atoms.get_center_of_mass() for atoms in frames])
+    moves = lithium[1::2] - lithium[:-1:2]  # the origins are 8 samples, or 40 steps, apart
+    assert after_20_steps == pytest.approx((moves**2).sum(axis=2).mean(), rel=1e-6)
+    bonds = np.concatenate([neighbor_list("d", atoms, {("Li", "Cl"): 3.0}) for atoms in frames])
+    counts, edges = np.histogram(bonds, bins=12, range=(1.8, 3.0), weights=bonds**-2)
+    assert nearest == pytest.approx(edges[counts.argmax()] + 0.05, abs=0.15)
+
+    committed = (CHECKOUT / "notebooks" / "5-diffusion.ipynb").read_text()
+    of_lithium, of_chlorine = (float(a + b) for a, b in re.findall(r": D = \((\S+) ± \S+\)(e\S+)", committed))
+    assert of_lithium > of_chlorine > 1e-5
 
 
 def run_the_first_code_on(page):

@@ -71,6 +71,8 @@ def execute(args: argparse.Namespace) -> None:
     ensembles.check_statistics(args, atoms)
 
     calc = options.calculator(args)
+    if stored is None and args.repeat != supercell.ONCE:
+        atoms = supercell.repeated(args, atoms, calc)
     atoms.calc = calc
     notes.setdefault("model_sha256", calc.parameters["model_sha256"])
     if notes["model_sha256"] != calc.parameters["model_sha256"]:

@@ -11,7 +11,6 @@ Whatever defines a run is kept in the notes of its checkpoints, as a dictionary:
 
 import argparse
 import secrets
-import sys
 from typing import Any, NamedTuple
 
 from ase import Atoms
@@ -19,7 +18,7 @@ from ase import Atoms
 from gpcalc.cli import options, other_run, supercell
 from gpcalc.cli.labels import drop_labels
 from gpcalc.cli.resuming import check_same_start, fingerprint
-from gpcalc.cli.structures import describe, read_frame
+from gpcalc.cli.structures import read_frame
 from gpcalc.errors import InputError
 from gpcalc.runs.checkpoint import Checkpoint
 
@@ -52,7 +51,10 @@ class Start(NamedTuple):
 
 
 def from_file(args: argparse.Namespace) -> Start:
-    """Begin a new run with the structure file or the other run that the command line names, and with its options."""
+    """Begin a new run with the structure file or the other run that the command line names, and with its options.
+
+    The atoms are not yet repeated.
+    """
     if args.file is None or args.steps is None:
         message = "a new run needs a structure file and --steps"
         if args.resume:
@@ -68,14 +70,7 @@ def from_file(args: argparse.Namespace) -> Start:
         chosen["seed"] = secrets.randbits(32)
 
     notes = {"options": chosen, "steps": args.steps, "ramp_steps": args.steps, "start": fingerprint(atoms)}
-    from_flags = {name: chosen[name] for name in ("charge", "spin") if chosen[name] is not None}
-    if chosen["repeat"] != supercell.ONCE:
-        # The flags give the totals of the supercell, so they are not multiplied.
-        atoms.info = {name: value for name, value in atoms.info.items() if name not in from_flags}
-        atoms = supercell.repeated(atoms, chosen["repeat"])
-        atoms.info |= from_flags
-        _announce_supercell(atoms, chosen["repeat"])
-    atoms.info |= from_flags
+    atoms.info |= {name: chosen[name] for name in ("charge", "spin") if chosen[name] is not None}
     return Start(atoms, notes)
 
 
@@ -89,11 +84,6 @@ def _read_input(args: argparse.Namespace) -> tuple[Atoms, dict[str, Any]]:
         raise InputError(f"a new run cannot replace {args.file}, which it starts from: choose another directory")
     atoms, model = other_run.read(args)
     return atoms, _DEFAULTS | other_run.model_options(args, model)
-
-
-def _announce_supercell(atoms: Atoms, counts: list[int]) -> None:
-    facts = [describe(atoms)] + [f"{name} {atoms.info[name]}" for name in ("charge", "spin") if name in atoms.info]
-    print(f"Repeated {' x '.join(map(str, counts))}: {', '.join(facts)}", file=sys.stderr, flush=True)
 
 
 def from_checkpoint(args: argparse.Namespace, stored: Checkpoint) -> Start:

@@ -50,7 +50,7 @@ def read_log(path: Path) -> Columns:
         for line_number, cells in _rows(path, lines, title, separator)
         if cells[places["time_ps"]]
     )
-    table = np.fromiter(rows, dtype=(float, len(places)))  # [rows, columns]
+    table = np.fromiter(rows, dtype=(float, (len(places),)))  # [rows, columns]
     return {name: values for name, values in zip(places, table.T, strict=True) if np.isfinite(values).any()}
 
 

@@ -115,6 +115,13 @@ def test_a_supercell_that_cannot_be_made(refusal, atoms, flag, message):
     assert not Path("run").exists()
 
 
+def test_a_supercell_that_only_the_ranks_cannot_hold_is_never_built(toy, refusal, monkeypatch):
+    monkeypatch.setattr("gpcalc.cli.supercell.available_memory", lambda: 2**60)
+    monkeypatch.setattr(Atoms, "__imul__", None)
+    line = "md in.traj -o run --steps 1 --temperature 300 --repeat 10000"
+    assert "12,000,000,000,000 atoms need at least" in refusal(line) and not Path("run").exists()
+
+
 @pytest.fixture
 def asked_for(pooled, monkeypatch, gpcalc):
     """Commands run a small stored model, on a pool that stays open. This is what they have last asked for."""
