@@ -232,7 +232,7 @@ def test_notebook_4_your_own_model(run_notebook):
 @pytest.mark.slow
 def test_notebook_5_diffusion(run_notebook, tmp_path):
     """At toy size, the recorded curves are those of the trajectory. The committed run has reached both coefficients."""
-    smaller = {"repeat(3)": "repeat(2)", "run(750)": "run(300)", "run(7500)": "run(1200)"}
+    smaller = {"repeat(3)": "repeat(2)", "run(750)": "run(300)", "run(4000)": "run(1200)"}
     smaller["frame_interval=500"] = "frame_interval=20"
     expression = "[production.get_msd()['Li'][4], rdf.distances[rdf['Li', 'Cl'].argmax()]]"
     printed, (after_20_steps, nearest) = run_notebook("5-diffusion", expression, smaller)

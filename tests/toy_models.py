@@ -169,6 +169,18 @@ class Nothing(torch.nn.Module):
         return graph.vectors.new_zeros(graph.owned)
 
 
+class SoftSpheres(torch.nn.Module):
+    """The repulsive part of argon's Lennard-Jones potential, which makes a simple liquid."""
+
+    cutoff = 3.4 * 2 ** (1 / 6)
+    elements = (18,)
+
+    def forward(self, graph):
+        sixth_power = (3.4 / graph.vectors.norm(dim=1)) ** 6
+        pair_energies = 0.0103 * (2 * sixth_power - 1) ** 2
+        return graph.vectors.new_zeros(graph.owned).index_add(0, graph.receivers, pair_energies / 2)
+
+
 class NeverLoads(Toy):
     def __setstate__(self, state):
         time.sleep(1000)

@@ -13,7 +13,11 @@ from scipy import special
 from gpcalc.dynamics.statistics import MeanSquaredDisplacements
 from gpcalc.runs.log import PICOSECOND
 
-CM2_PER_S = 1e-4  # in one Å²/ps
+_CM2_PER_S = 1e-4  # in one Å²/ps
+
+# A liquid's atoms are carried along together, which no scatter between them shows. Separate runs of a dense liquid of
+# soft spheres differ by up to this much more than their groups suggest.
+COLLECTIVE_ALLOWANCE = 1.4
 
 _LONGEST_LAG = 1 / 4  # of the run; a longer one has too few origins
 _LEAST_SAMPLES = 17  # for one window, from a lag of one sample to a lag of four
@@ -107,14 +111,14 @@ def estimate(msd: MeanSquaredDisplacements, symbol: str) -> Diffusion:
         last = first + 2
         by_group = ladder.coefficients(first, last)
         coefficient, error = _mean_and_error(by_group, ladder.sizes, _CONFIDENCE)
-        error = max(error, _error_of_blocks(by_group, ladder.sizes))
+        error = COLLECTIVE_ALLOWANCE * max(error, _error_of_blocks(by_group, ladder.sizes))
         bend = _bend(ladder, first)
         if bend > 0 and (last < rungs - 1 or bend > _MOST_BEND * coefficient):
             continue
         if error + bend > _MOST_ERROR * coefficient:
             return Diffusion(reason="the run is too short: with so few samples, the error is over half the value")
         window = (float(ladder.lags[first]), float(ladder.lags[last]))
-        return Diffusion(coefficient * CM2_PER_S, (error + bend) * CM2_PER_S, window)
+        return Diffusion(coefficient * _CM2_PER_S, (error + bend) * _CM2_PER_S, window)
     return Diffusion(reason=_why_not_diffusive(ladder))
 
 

@@ -114,7 +114,7 @@ def test_the_printed_coefficients_with_no_screen(gpcalc, pooled):
     found = re.findall(r"(\w+) +D = \((\S+) ± (\S+)\)(e\S+) cm²/s", done.stdout.decode())
     assert done.returncode == 0 and len(found) == 2 and b"Langevin's friction" in done.stderr
     for symbol, value, error, power in found:
-        assert float(value + power) == pytest.approx(einstein(md.atoms, symbol), abs=1.5 * float(error + power))
+        assert float(value + power) == pytest.approx(einstein(md.atoms, symbol), abs=float(error + power))
 
 
 @pytest.mark.slow

@@ -5,15 +5,17 @@ import re
 import numpy as np
 import pytest
 from ase import Atoms, units
+from ase.build import bulk
+from ase.md.velocitydistribution import Stationary
 
 from benchmarks.structures import heat
 from gpcalc import CheckpointedRun, Dynamics, GPCalcWarning, InputError, diffusion_coefficients
-from gpcalc.runs.diffusion import Diffusion, estimate
+from gpcalc.runs.diffusion import COLLECTIVE_ALLOWANCE, Diffusion, estimate
 from tests.dynamics.systems import fluid
 from tests.helpers import slow
 from tests.runs import walkers
 from tests.runs.test_run import make
-from tests.toy_models import Nothing, Toy
+from tests.toy_models import Nothing, SoftSpheres, Toy
 
 CM2_PER_S = 1e-16 / 1e-12  # Å²/ps
 
@@ -37,6 +39,7 @@ def test_the_interval_holds_the_true_value_as_often_as_it_says(motion, coefficie
     rng = np.random.default_rng(0)
     results = [result_of(motion(rng, samples, atoms, coefficient)) for _ in range(runs)]
     values, errors = np.array([result[:2] for result in results if result.reason is None]).T / CM2_PER_S
+    errors /= COLLECTIVE_ALLOWANCE  # these atoms, or their molecules, are independent
     assert len(values) > 0.9 * runs
     assert np.mean(abs(values - coefficient) < errors) > 0.95 - 2.5 * np.sqrt(0.95 * 0.05 / runs)
     assert errors.mean() < 1.6 * 1.96 * values.std()  # nor is it needlessly wide
@@ -103,8 +106,23 @@ def test_free_langevin_particles_follow_einsteins_relation(pooled, tmp_path):
         for symbol, result in results.items():
             misses += abs(result.coefficient - einstein(md.atoms, symbol)) > result.error
             ratios.append(result.coefficient / einstein(md.atoms, symbol))
-            assert result.error < 0.2 * result.coefficient
-    assert len(ratios) == 20 and misses <= 3 and np.mean(ratios) == pytest.approx(1, abs=0.02)
+            assert result.error / COLLECTIVE_ALLOWANCE < 0.2 * result.coefficient
+    assert len(ratios) == 20 and misses <= 1 and np.mean(ratios) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.slow
+def test_the_interval_covers_the_scatter_between_runs_of_a_real_liquid(pooled):
+    atoms = heat(bulk("Ar", "fcc", a=6.08, cubic=True).repeat(3), 300)
+    atoms.calc = pooled(SoftSpheres, workers=1, skin=1.5)
+    Stationary(atoms)
+    results = []
+    for seed in range(25):
+        md = Dynamics(atoms, 20 * units.fs, temperature_K=180, thermostat="bussi", seed=seed, msd_interval=8)
+        md.run(2500)
+        results.append(diffusion_coefficients(md)["Ar"])
+    values, errors = np.array([result[:2] for result in results[1:] if result.reason is None]).T  # the first melts it
+    assert len(values) >= 16 and np.sum(abs(values - values.mean()) > errors) <= 3
+    assert 0.7 < errors.mean() / (1.96 * values.std(ddof=1)) < 2
 
 
 def test_a_run_without_displacements_is_refused(pooled, tmp_path):
