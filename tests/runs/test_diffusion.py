@@ -116,12 +116,12 @@ def test_the_interval_covers_the_scatter_between_runs_of_a_real_liquid(pooled):
     atoms.calc = pooled(SoftSpheres, workers=1, skin=1.5)
     Stationary(atoms)
     results = []
-    for seed in range(25):
+    for seed in range(17):
         md = Dynamics(atoms, 20 * units.fs, temperature_K=180, thermostat="bussi", seed=seed, msd_interval=8)
-        md.run(2500)
+        md.run(4000)
         results.append(diffusion_coefficients(md)["Ar"])
     values, errors = np.array([result[:2] for result in results[1:] if result.reason is None]).T  # the first melts it
-    assert len(values) >= 16 and np.sum(abs(values - values.mean()) > errors) <= 3
+    assert len(values) >= 12 and np.sum(abs(values - values.mean()) > errors) <= 2
     assert 0.7 < errors.mean() / (1.96 * values.std(ddof=1)) < 2
 
 
