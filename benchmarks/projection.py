@@ -42,9 +42,9 @@ ALL_TO_ALLS_PER_REBUILD = 8  # four, each with an exchange of its sizes before i
 STEPS_PER_REPARTITION = 2  # on the ranks: a rebuild and an evaluation
 
 # What crosses ranks for one ghost in one step of SevenNet-0. In each of four layers, 480 features go one way and their
-# gradients the other, in float32. In float64, a position and its wraps go one way, and a force and a virial the other.
+# gradients the other, in float32. In float64, a position goes one way, and a force and a virial the other.
 FEATURE_BYTES = 2 * 4 * 480 * 4
-GEOMETRY_BYTES = (3 + 3 + 3 + 6) * 8
+GEOMETRY_BYTES = (3 + 3 + 6) * 8
 GHOST_BYTES = FEATURE_BYTES + GEOMETRY_BYTES
 
 

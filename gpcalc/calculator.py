@@ -5,6 +5,7 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,12 @@ from gpcalc.protocol.settings import Settings, did_you_mean
 _ALWAYS_RECORDED = ("model", "model_sha256", "dtype")
 _LEADING_ROWS = 8  # of an array, which are compared first
 _FEW_VALUES = 4096
+_COMPARED = {
+    "positions": attrgetter("positions"),
+    "numbers": attrgetter("numbers"),
+    "cell": attrgetter("cell.array"),
+    "pbc": attrgetter("pbc"),
+}
 
 
 class GPCalculator(Calculator):
@@ -258,8 +265,8 @@ class GPCalculator(Calculator):
         if last is None:
             return list(all_changes)
         changes = []
-        for name in ("positions", "numbers", "cell", "pbc"):
-            if not _equal(getattr(last, name)[:], getattr(atoms, name)[:]):  # the slice turns a Cell into an array
+        for name, read in _COMPARED.items():
+            if not _equal(read(last), read(atoms)):
                 changes.append(name)
         if not _equal_info(last.info, self._declared_info(atoms)):
             changes.append("info")

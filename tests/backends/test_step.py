@@ -15,6 +15,7 @@ from gpcalc.catalogue.source import resolve_model
 from gpcalc.domain.lattice import Lattice
 from gpcalc.kernels.ops.gate import Activation
 from gpcalc.models.load import load_model
+from gpcalc.nn.equivariant import stack
 from gpcalc.nn.equivariant.perceptron import Perceptron
 from gpcalc.rank.evaluator import Evaluator
 from gpcalc.rank.planned_term import PlannedTerm
@@ -148,7 +149,9 @@ def test_a_plan_is_kept_across_rebuilds_only_while_it_fits_and_changes_no_bit():
 
 
 def test_computing_arrays_twice_to_save_memory_changes_no_bit(monkeypatch):
-    model = network("sevennet-0")
+    model = network(RELEASED / "sevennet.safetensors")
+    monkeypatch.setattr(stack, "_BLOCKS_OF_A_DEEP_NETWORK", len(model.blocks))
+    assert len(model.blocks) > 1 and model.stack().has_cheap_first_block
     atoms = alloy(model, repeats=1)
     expected = evaluator_of(model, atoms, planned=True).evaluate(atoms.positions, atoms.cell.array, {})
     monkeypatch.setattr(writer, "_ATOMS_OF_A_SMALL_RANK", 0)

@@ -260,10 +260,11 @@ class _Reverse:
             columns = self._spec.feature_columns(source)
             for row in (edges.sender(ahead), self._grad_features_row(ahead)):
                 stretches.append((row + columns[0], len(columns)))
-        # Edges come by rising distance, so of the rows of controls only the last is likely to be new.
+        # Edges come by rising distance, so of the rows of controls only the last two are likely to be new.
         paths = self._spec.paths_from(source)
-        last_row = control_column(self._spec, paths[0], edges.order - 1, self._code.lanes)
-        stretches.append((edges.window(ahead, source) + last_row, len(paths)))
+        for k in (edges.order - 1, edges.order - 2):
+            row_start = control_column(self._spec, paths[0], k, self._code.lanes)
+            stretches.append((edges.window(ahead, source) + row_start, len(paths)))
         return stretches
 
     def _run_stage(
