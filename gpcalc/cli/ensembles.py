@@ -3,12 +3,11 @@
 import argparse
 
 from ase import Atoms, units
-from ase.constraints import FixAtoms, FixCartesian, FixCom
+from ase.constraints import FixCom
 
+from gpcalc.dynamics.cast import KNOWN_CONSTRAINTS
 from gpcalc.dynamics.dynamics import Dynamics
 from gpcalc.errors import InputError
-
-_KNOWN_TO_DYNAMICS = (FixAtoms, FixCartesian, FixCom)
 
 
 def is_langevin(args: argparse.Namespace) -> bool:
@@ -46,7 +45,7 @@ def check_statistics(args: argparse.Namespace, atoms: Atoms) -> None:
 
 def constraint_for_ase(atoms: Atoms) -> str | None:
     """Return the name of a constraint that only ASE's integrators can keep, if the atoms have one."""
-    return next((type(item).__name__ for item in atoms.constraints if type(item) not in _KNOWN_TO_DYNAMICS), None)
+    return next((type(item).__name__ for item in atoms.constraints if type(item) not in KNOWN_CONSTRAINTS), None)
 
 
 def on_ranks(args: argparse.Namespace, atoms: Atoms, ramp_steps: int) -> Dynamics:

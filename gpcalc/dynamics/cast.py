@@ -14,6 +14,7 @@ from gpcalc.motion.displacements import assign_groups
 from gpcalc.motion.recipe import Recipe
 from gpcalc.motion.system import Bodies, System
 
+KNOWN_CONSTRAINTS = (FixAtoms, FixCartesian, FixCom)
 _USE_ASE = "Use one of ASE's integrators, such as ase.md.verlet.VelocityVerlet or ase.md.langevin.Langevin."
 _GIVE_RESULTS = ("calculate", "get_property", "get_forces", "get_stress", "get_potential_energy")
 
@@ -91,7 +92,7 @@ def _read_constraints(atoms: Atoms, recipe: Recipe) -> tuple[np.ndarray, bool]:
         if kind is FixCom:
             fixes_centre = True
             continue
-        if kind not in (FixAtoms, FixCartesian):
+        if kind not in KNOWN_CONSTRAINTS:
             raise InputError(f"Dynamics knows FixAtoms, FixCartesian and FixCom, but not {kind.__name__}. {_USE_ASE}")
         if recipe.ensemble == "npt":
             raise InputError(

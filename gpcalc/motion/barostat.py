@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpcalc.domain.structure import cell_volume
 from gpcalc.motion.recipe import Recipe
 from gpcalc.motion.state import Bath
 from gpcalc.motion.thermostats import NoseHooverChain
@@ -61,7 +62,7 @@ class Barostat:
         `tension` is the volume times the stress, with the part that is due to the atoms' motion: [3, 3], in eV.
         """
         assert bath.cell_momentum is not None
-        outwards = 2 * kinetic / self._freedom - bath.pressure * _volume(cell)
+        outwards = 2 * kinetic / self._freedom - bath.pressure * cell_volume(cell)
         if self._anisotropic:
             force = outwards * _IDENTITY - (tension + tension.T) / 2
         else:
@@ -91,15 +92,9 @@ class Barostat:
     def energy(self, bath: Bath, cell: np.ndarray) -> float:
         """Return the barostat's part of the conserved energy."""
         chain_energy = self._chain.energy(bath.cell_chain, bath.thermal_energy)
-        return self._kinetic(bath) + chain_energy + bath.pressure * _volume(cell)
+        return self._kinetic(bath) + chain_energy + bath.pressure * cell_volume(cell)
 
     def _kinetic(self, bath: Bath) -> float:
         assert bath.cell_momentum is not None
         squares = float(np.vdot(bath.cell_momentum, bath.cell_momentum))
         return squares / (2 * self._mass_per_thermal_energy * bath.thermal_energy)
-
-
-def _volume(cell: np.ndarray) -> float:
-    """NumPy's determinant takes several times as long."""
-    (ax, ay, az), (bx, by, bz), (cx, cy, cz) = cell.tolist()
-    return abs(ax * (by * cz - bz * cy) + ay * (bz * cx - bx * cz) + az * (bx * cy - by * cx))
