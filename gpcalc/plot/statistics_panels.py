@@ -1,5 +1,7 @@
 """The panels that show a run's mean squared displacements and radial distribution functions."""
 
+from typing import Literal
+
 from matplotlib.axes import Axes
 
 from gpcalc.dynamics.statistics import MeanSquaredDisplacements, RadialDistributions
@@ -28,7 +30,7 @@ def draw_displacements(axes: Axes, msd: MeanSquaredDisplacements) -> None:
     # Diffusion runs parallel to this line.
     highest = max(curve[-1] for curve in msd.by_element.values())
     axes.plot(lags, 2 * highest * lags / lags[-1], color="0.5", linestyle=":", label="∝ lag")
-    _add_legend(axes, entries=len(msd.by_element) + 1)
+    _add_legend(axes, entries=len(msd.by_element) + 1, corner="upper left")
 
 
 def pairs_by_panel(rdf: RadialDistributions) -> list[list[tuple[str, str]]]:
@@ -46,8 +48,8 @@ def draw_distributions(axes: Axes, rdf: RadialDistributions, pairs: list[tuple[s
     if max(rdf[pair].max() for pair in pairs) > 10:
         axes.set_yscale("symlog", linthresh=1)
     axes.set(xlabel="Distance, Å", ylabel="g(r)", xlim=(0, None), ylim=(0, None))
-    _add_legend(axes, entries=len(pairs))
+    _add_legend(axes, entries=len(pairs), corner="upper right")
 
 
-def _add_legend(axes: Axes, entries: int) -> None:
-    axes.legend(frameon=False, ncols=1 + (entries - 1) // _LEGEND_ROWS)
+def _add_legend(axes: Axes, entries: int, corner: Literal["upper left", "upper right"]) -> None:
+    axes.legend(loc=corner, frameon=False, ncols=1 + (entries - 1) // _LEGEND_ROWS)
