@@ -22,7 +22,8 @@ Under autograd, and beside the plans:
 - `at_once.py`: the fused form of a block, which runs a small plan for each call.
 - `edge_chunks.py`: the fused form of a sum over edges that is written in torch.
 - `radial_tables.py`: radial networks as splines.
-- `pair_sums.py`, `plain_pair_sum.py` and `columns.py`: sums over all pairs within a wide cutoff.
+- `pair_sums.py` and `plain_pair_sum.py`: sums over all pairs within a wide cutoff.
+- `columns.py`: the sorting of points by which those sums, and the neighbour searches, find what is near.
 
 `cpu/` and `gpu/` hold the two back ends, under the same file names.
 """

@@ -15,6 +15,7 @@ from gpcalc.backends.chores import Chore
 from gpcalc.backends.placement import Placement
 from gpcalc.backends.plain_pair_sum import PairOperands
 from gpcalc.backends.plan import Action, Array, Plan, Rows
+from gpcalc.domain.subdomain import Search
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.geometry import Geometry
 from gpcalc.graph.graph import Graph
@@ -29,7 +30,6 @@ from gpcalc.nn.equivariant.operation import NodeOperation
 from gpcalc.nn.equivariant.radial import RadialNetwork
 
 Replay = Callable[[], None]  # runs a plan once, on what its tensors hold at that moment
-Search = Callable[..., tuple[np.ndarray, np.ndarray]]  # with the arguments and results of `domain.search.find_pairs`
 
 
 class GraphArrays(NamedTuple):

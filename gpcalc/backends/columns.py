@@ -10,9 +10,10 @@ import math
 import torch
 from torch import Tensor
 
-_SPAN = 1 << 20  # cells along an axis; any beyond share the last, which costs only time
+_SPAN = 1 << 20  # cells along an axis; any beyond share the first or the last, which costs only time
 _LAYERS = 32  # cells that the reach spans along a column
 _MARGIN = 2 * _LAYERS  # empty cells at both ends of an axis, so that a neighbour's key never spills into the next axis
+_SAMPLE = 100  # points, at most, whose median is taken
 
 
 class Columns:
@@ -23,10 +24,12 @@ class Columns:
         reach *= 1 + 1e-9  # so that rounding loses no point at exactly that distance
         side = reach / divisions
         height = reach / _LAYERS
+        sample = points[:: len(points) // _SAMPLE + 1]
         keys = torch.zeros(len(points), dtype=torch.int64, device=points.device)
-        for coordinates, size in zip(points.T, (side, side, height), strict=True):
-            cells = ((coordinates - coordinates.min()) / size).clamp_(max=_SPAN - 2 * _MARGIN).long()
-            keys.mul_(_SPAN).add_(cells + _MARGIN)
+        for axis, size in enumerate((side, side, height)):
+            # The cells are counted from a median, so that one stray point cannot push all others into the last.
+            cells = (points[:, axis] - sample[:, axis].median()).div_(size).add_(_SPAN // 2)
+            keys.mul_(_SPAN).add_(cells.clamp_(_MARGIN, _SPAN - _MARGIN).long())
         self.keys, self.order = keys.sort(stable=True)
 
         # For each column within reach: what to add to a key to get the first key within reach, and the last + 1.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.domain.search import MOST_UNSORTED
+from gpcalc.domain.order import MOST_UNSORTED
 from gpcalc.graph.shard import Shard
 
 _SPARE_SHARE = 0.25

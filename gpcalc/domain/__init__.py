@@ -14,7 +14,7 @@ The driver's half of a rebuild:
     layout.py       The record of that choice, and the test of whether the neighbour lists still hold.
 
 A rank's half of a rebuild:
-    search.py       The neighbour search.
-    subdomain.py    The rank's atoms, ghosts and edges, found by talking to the other ranks.
+    order.py        The order in which the rank keeps its atoms.
+    subdomain.py    The rank's atoms, ghosts and edges, found by talking to the other ranks. Its back end searches.
     halo_plan.py    Which rows the rank sends and receives in every later halo exchange.
 """

@@ -19,14 +19,14 @@ the cutoff is no special case.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpcalc.domain.halo_plan import HaloPlan
 from gpcalc.domain.lattice import Lattice
+from gpcalc.domain.order import compact_order
 from gpcalc.domain.region import atoms_near, images_in, reach_box
-from gpcalc.domain.search import compact_order, find_pairs
 from gpcalc.errors import InputError
 
 # Takes an array for each rank, and returns the array that each rank had for this one.
@@ -69,6 +69,30 @@ class Subdomain:
     plan: HaloPlan
 
 
+class Search(Protocol):
+    """A neighbour search. It runs on sites, which are images written out as points, so it knows nothing of cells."""
+
+    def __call__(
+        self, sites: np.ndarray, own_sites: np.ndarray, cutoff: float, reach: float, site_ids: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Find the sites that lie within `reach` of each owned atom.
+
+        Args:
+            sites: The position of every site, of shape [sites, 3], in Å.
+            own_sites: For each owned atom, the index of the site where it lies itself.
+            cutoff: The model's cutoff, in Å. The limit on an atom's neighbours applies within it.
+            reach: How far to search, in Å.
+            site_ids: For each site, its atom's index in the user's structure. Errors name atoms by it.
+
+        Returns:
+            The number of edges of each owned atom, and for each edge the site of its sender, as int32. Edges are
+            sorted by receiver and then by length, so that kernels read their radial tables in order.
+
+        Raises:
+            InputError: If two atoms coincide, or if one has too many neighbours.
+        """
+
+
 @dataclass(frozen=True)
 class Peers:
     """What a rebuild needs from the rank that runs it. They are plain functions, so this package needs no torch."""
@@ -76,7 +100,7 @@ class Peers:
     rank: int
     size: int  # the number of ranks
     all_to_all: AllToAll
-    search: Callable[..., tuple[np.ndarray, np.ndarray]] = find_pairs  # or its like, on this rank's threads or device
+    search: Search  # on this rank's threads or device
 
     def refuse_together(self, error: InputError | None) -> None:
         """Raise on every rank if any has an error, so that none is left waiting. Every rank must call it."""
@@ -100,18 +124,20 @@ class Surroundings(NamedTuple):
     own_sites: np.ndarray  # [owned]: the site where each owned atom lies itself
 
 
-def surroundings(rows: np.ndarray, lattice: Lattice, reach: float, peers: Peers) -> Surroundings:
+def surroundings(
+    rows: np.ndarray, lattice: Lattice, reach: float, rank: int, ranks: int, all_to_all: AllToAll
+) -> Surroundings:
     """Find every image that could be within `reach` Å of an owned atom (steps 1 to 3). Every rank must call it.
 
     `rows` has shape [owned, columns]. Its first three columns are fractional coordinates, and any others travel along.
     """
     fractional = rows[:, _FRACTIONAL]
     box = reach_box(lattice, fractional, reach)
-    boxes = np.array(peers.all_to_all([box] * peers.size))
+    boxes = np.array(all_to_all([box] * ranks))
 
     offered = atoms_near(lattice, fractional, boxes)
-    offered[peers.rank] = np.empty(0, np.int64)  # its own atoms are candidates already
-    offers = peers.all_to_all([rows[atoms] for atoms in offered])
+    offered[rank] = np.empty(0, np.int64)  # its own atoms are candidates already
+    offers = all_to_all([rows[atoms] for atoms in offered])
     candidates = np.concatenate([rows, *offers])
 
     site_atoms, site_shifts = images_in(lattice, candidates[:, _FRACTIONAL], box)
@@ -159,7 +185,7 @@ def build_subdomain(
     compact = compact_order(lattice.cartesian(fractional))
     owned_rows = np.column_stack([fractional, ids, numbers])[compact]
 
-    near = surroundings(owned_rows, lattice, reach, peers)
+    near = surroundings(owned_rows, lattice, reach, peers.rank, peers.size, peers.all_to_all)
     candidates = near.rows
     edge_counts, edge_sites = _search_together(near, lattice, cutoff, reach, peers)
 

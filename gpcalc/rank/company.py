@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from gpcalc.domain.lattice import Lattice
-from gpcalc.domain.subdomain import Peers, surroundings
+from gpcalc.domain.subdomain import surroundings
 from gpcalc.transport.link import Link
 
 
@@ -42,7 +42,7 @@ class Company:
 
         `rows` has one for each owned atom. It starts with the fractional coordinates, and the rest travels along.
         """
-        near = surroundings(rows, lattice, reach, Peers(self._link.rank, self.size, self._link.all_to_all))
+        near = surroundings(rows, lattice, reach, self._link.rank, self.size, self._link.all_to_all)
         sites = near.rows[near.site_atoms]
         sites[:, :3] += near.site_shifts
         return sites

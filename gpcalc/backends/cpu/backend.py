@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gpcalc.backends.base import PairKernels, Replay, Search, TileConvolution, TileOperation
+from gpcalc.backends.base import PairKernels, Replay, TileConvolution, TileOperation
 from gpcalc.backends.chores import Chore
 from gpcalc.backends.cpu.attention import CpuAttention
 from gpcalc.backends.cpu.chores import chore_action
@@ -17,6 +17,7 @@ from gpcalc.backends.cpu.replay import CpuReplay
 from gpcalc.backends.cpu.search import make_search
 from gpcalc.backends.placement import Placement
 from gpcalc.backends.plan import Action, Plan
+from gpcalc.domain.subdomain import Search
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.geometry import Geometry
 from gpcalc.graph.graph import Graph

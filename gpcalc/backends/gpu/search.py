@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from gpcalc.backends.base import Search
 from gpcalc.backends.columns import Columns, expand_runs
 from gpcalc.domain.structure import check_apart, check_neighbours
+from gpcalc.domain.subdomain import Search
 from gpcalc.graph.workspace import Workspace
 
 _RECEIVERS = 1 << 17  # whose runs exist at once
@@ -22,7 +22,7 @@ def make_search(workspace: Workspace) -> Search:
 def _find_pairs(
     device: torch.device, sites: np.ndarray, own_sites: np.ndarray, cutoff: float, reach: float, site_ids: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `domain.search.find_pairs`: how many sites lie within reach of each own site, and which, nearest first."""
+    """It follows `domain.subdomain.Search`."""
     if len(own_sites) == 0:
         return np.empty(0, np.int64), np.empty(0, np.int32)
     points = torch.from_numpy(sites).to(device)

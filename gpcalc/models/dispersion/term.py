@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.backends.choice import make_peers
 from gpcalc.backends.pair_sums import PairSweeps
 from gpcalc.catalogue.functionals import Dispersion
 from gpcalc.domain.halo_plan import HaloPlan
@@ -62,7 +61,7 @@ class DispersionTerm:
         workspace = self._workspace
         reach = max(self._parameters.cutoff, self._parameters.coordination_cutoff)
         rows = np.column_stack([lattice.fractional(positions), kinds])
-        near = surroundings(rows, lattice, reach, make_peers(self._link, workspace))
+        near = surroundings(rows, lattice, reach, self._link.rank, self._link.size, self._link.all_to_all)
         plan = HaloPlan(
             owned=len(positions),
             interior=0,
