@@ -79,8 +79,9 @@ class PlannedStep:
         """Go on with the lists of a later rebuild, if they fit this plan. Say whether they do."""
         if not self.lists.take(shard):
             return False
-        self._listed_lattice = shard.subdomain.lattice
-        self._cell_bytes = b""
+        if shard.subdomain.lattice is not self._listed_lattice:
+            self._listed_lattice = shard.subdomain.lattice
+            self._cell_bytes = b""
         return True
 
     def run(self, positions: np.ndarray, cell: np.ndarray) -> None:

@@ -8,13 +8,14 @@ import numpy as np
 
 from gpcalc.domain.lattice import Lattice
 
+EMPTY_BOX = np.array([[1.0, 1.0, 1.0], [-1.0, -1.0, -1.0]])  # the low corner is above the high one
 _ROUNDING_MARGIN = 1e-6  # Å
 
 
 def reach_box(lattice: Lattice, fractional: np.ndarray, reach: float) -> np.ndarray:
     """Return a box that holds every point within `reach` Å of these atoms. With no atoms, it holds no point."""
     if len(fractional) == 0:
-        return np.array([[1.0, 1.0, 1.0], [-1.0, -1.0, -1.0]])  # the low corner is above the high one
+        return EMPTY_BOX.copy()
     margin = (reach + _ROUNDING_MARGIN) / lattice.heights
     return np.array([fractional.min(axis=0) - margin, fractional.max(axis=0) + margin])
 

@@ -26,7 +26,7 @@ import numpy as np
 from gpcalc.domain.halo_plan import HaloPlan
 from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.order import compact_order
-from gpcalc.domain.region import atoms_near, images_in, reach_box
+from gpcalc.domain.region import EMPTY_BOX, atoms_near, images_in, reach_box
 from gpcalc.errors import InputError
 
 # Takes an array for each rank, and returns the array that each rank had for this one.
@@ -134,9 +134,9 @@ def surroundings(
     fractional = rows[:, _FRACTIONAL]
     box = reach_box(lattice, fractional, reach)
     boxes = np.array(all_to_all([box] * ranks))
+    boxes[rank] = EMPTY_BOX  # its own atoms are candidates already
 
     offered = atoms_near(lattice, fractional, boxes)
-    offered[rank] = np.empty(0, np.int64)  # its own atoms are candidates already
     offers = all_to_all([rows[atoms] for atoms in offered])
     candidates = np.concatenate([rows, *offers])
 

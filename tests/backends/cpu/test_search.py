@@ -25,9 +25,10 @@ def cloud(count, side):
     [
         pytest.param(cloud(2500, 30), 5.0, id="several chunks"),
         pytest.param(cloud(2500, 10), 7.0, id="chunks that are halved"),
+        pytest.param(cloud(200, 12), 5.0, id="too few to sort"),
         pytest.param(cloud(1, 1), 5.0, id="alone"),
-        pytest.param(np.indices((6, 6, 6)).reshape(3, -1).T.copy() * 1.0, 2.0, id="at exactly the reach"),
-        pytest.param(np.concatenate([cloud(60, 9) + shift for shift in (-1e8, 0, 1e8)]), 4.0, id="far apart"),
+        pytest.param(np.indices((10, 10, 10)).reshape(3, -1).T.copy() * 1.0, 2.0, id="at exactly the reach"),
+        pytest.param(np.concatenate([cloud(300, 15) + shift for shift in (-1e8, 0, 1e8)]), 4.0, id="far apart"),
     ],
 )
 @pytest.mark.parametrize("threads", [1, 2])
