@@ -1,6 +1,7 @@
 """Fixtures that every folder of tests may use, and the rules on which tests may skip."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# A job in the background starts with Ctrl-C ignored, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _MOST_SHARED_RANKS = 24  # each holds about 200 MB of its own
 # A test that names one of these values gets the same pool as a test that leaves it out.

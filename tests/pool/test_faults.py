@@ -139,13 +139,9 @@ def test_an_interrupt_ends_a_step_whose_rank_ignores_sigterm(pooled, tmp_path):
         wait_until(marker.exists)
         os.kill(os.getpid(), signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it ignored
     threading.Thread(target=interrupt).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            calc.get_forces(doing("hang", str(marker)))
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        calc.get_forces(doing("hang", str(marker)))
     assert not any(map(running, before))
     assert_works(calc)
 

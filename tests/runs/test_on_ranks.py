@@ -94,13 +94,10 @@ def test_a_kill_at_any_moment(tmp_path, make, monkeypatch):
 
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_before_a_step_is_recorded(tmp_path, make, capsys, number, raised):
-    md, previous = make(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    md = make()
     md.attach(signal.raise_signal, -3, number)
-    try:
-        with pytest.raises(raised):
-            CheckpointedRun(md, tmp_path, **EVERY_STEP).run(6)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(raised):
+        CheckpointedRun(md, tmp_path, **EVERY_STEP).run(6)
     assert f"step 3 is saved in {tmp_path}" in capsys.readouterr().err
     resumed = make()
     CheckpointedRun(resumed, tmp_path, resume=True, **EVERY_STEP).run(6)

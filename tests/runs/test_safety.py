@@ -91,13 +91,10 @@ def test_a_signal_during_a_save(tmp_path, monkeypatch, capsys, save, number, rai
         return member
 
     monkeypatch.setattr(zipfile.ZipFile, "open", signal_with_a_member_open)
-    dynamics, previous = make(), signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(raised):
-            CheckpointedRun(dynamics, tmp_path, checkpoint_seconds=0, **EVERY_STEP).run(4)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    dynamics = make()
+    with pytest.raises(raised):
+        CheckpointedRun(dynamics, tmp_path, checkpoint_seconds=0, **EVERY_STEP).run(4)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     monkeypatch.undo()
     assert dynamics.nsteps == {1: 0, 3: 1, 7: 4}[save]
     assert f"step {dynamics.nsteps} is saved in {tmp_path}. To go on" in capsys.readouterr().err

@@ -42,10 +42,6 @@ def test_helpers_are_done_when_ctrl_c_comes_through():
         time.sleep(0.1)
         finished.append(True)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            Team(2, Meter()).run(work, range(2))
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        Team(2, Meter()).run(work, range(2))
     assert finished
