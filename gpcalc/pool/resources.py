@@ -4,6 +4,7 @@ In a container or a cluster job these are less than the machine has. Linux sets 
 (cgroups), whose files have other names in version 1 than in version 2. Both are read here.
 """
 
+import ctypes
 import math
 import os
 import sys
@@ -15,6 +16,7 @@ import psutil
 MOST_DEFAULT_RANKS = 16  # each costs a few hundred MB, so further cores become threads
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_C_LIBRARY = ctypes.PyDLL(None)
 
 
 def allowed_cores() -> list[int]:
@@ -22,6 +24,13 @@ def allowed_cores() -> list[int]:
     if not hasattr(os, "sched_getaffinity"):
         return []
     return sorted(os.sched_getaffinity(0))
+
+
+def current_core() -> int | None:
+    """Return the core on which this thread runs at the moment, or None where the system does not say."""
+    if not hasattr(_C_LIBRARY, "sched_getcpu"):
+        return None
+    return _C_LIBRARY.sched_getcpu()
 
 
 def usable_cores() -> int:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gpcalc.errors import SAME_ORDER
 from gpcalc.pool.launchers.base import RankHandle
+from gpcalc.pool.resources import current_core
 from gpcalc.pool.watchdog import Watchdog
 from gpcalc.protocol.messages import Heartbeat, LookUp, Publish, Raised, Reply
 
@@ -55,8 +56,11 @@ class Round:
 
     def run(self, requests: Sequence[object]) -> list[Reply]:
         """Send the requests, serve the sockets until every rank has replied, and look at the ranks' health between."""
-        for index, request in zip(range(len(self._ranks)), requests, strict=True):
-            self._send(index, request)
+        assert len(requests) == len(self._ranks)
+        # The rank on the driver's own core comes last. It takes that core at once, and the others would have to wait.
+        own_core = current_core()
+        for index in sorted(range(len(self._ranks)), key=lambda index: own_core in self._ranks[index].cores):
+            self._send(index, requests[index])
 
         last_look = time.monotonic()
         while len(self._replies) < len(self._ranks):

@@ -79,3 +79,14 @@ def test_memory_caps_the_default_number_of_workers(host, monkeypatch, gibibytes,
     monkeypatch.setattr(budget, "available_memory", lambda: int(gibibytes * GIB))
     report = GPCalculator(device="cpu", **arguments).report()
     assert (len(report.ranks), report.threads) == expected
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system pins nothing to cores")
+def test_the_current_core_is_the_one_that_the_thread_is_pinned_to():
+    allowed = os.sched_getaffinity(0)
+    try:
+        for core in allowed:
+            os.sched_setaffinity(0, {core})
+            assert resources.current_core() == core
+    finally:
+        os.sched_setaffinity(0, allowed)

@@ -29,10 +29,12 @@ class RankHandle(ForkSafe):
         log_socket: Receives all that the rank prints.
         pid: The id of the rank's process, on its own host.
         host: That host's name. It is empty for a child of the driver.
+        cores: The cores of the driver's host to which the rank is pinned, if any.
     """
 
     pid: int
     host = ""
+    cores: Sequence[int] = ()
 
     def __init__(self, control: socket.socket, log: socket.socket, *other_sockets: socket.socket) -> None:
         super().__init__(control, log, *other_sockets)

@@ -33,6 +33,7 @@ class LocalRank(RankHandle):
             on_failure.pop_all()
         super().__init__(control, log)
         self.pid = self._process.pid
+        self.cores = cores
 
     def vitals(self, patience: float = 0) -> Vitals:
         return self._process.vitals()
