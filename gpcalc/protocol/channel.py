@@ -10,6 +10,8 @@ it knows the secret.
 """
 
 import contextlib
+import copyreg
+import io
 import pickle
 import select
 import socket
@@ -26,6 +28,13 @@ _LEAST_BESIDE = 2**14  # bytes; copying a smaller array into the pickle is quick
 _NUMBER_BYTES = 8
 _HEAD = struct.Struct("<qq")
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+def _reduce_array(array: np.ndarray) -> Any:
+    """Describe a plain array of numbers briefly. NumPy's own way takes several times as long, for a small one."""
+    if array.dtype.kind in "fiub" and array.flags.c_contiguous and array.size:
+        return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array.data))
+    return array.__reduce_ex__(5)
 
 
 class Channel:
@@ -59,7 +68,11 @@ class Channel:
             arrays.append(array)
             return False
 
-        pickled = pickle.dumps(message, protocol=5, buffer_callback=stays_inside)
+        stream = io.BytesIO()
+        pickler = pickle.Pickler(stream, protocol=5, buffer_callback=stays_inside)
+        pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _reduce_array}
+        pickler.dump(message)
+        pickled = stream.getvalue()
         sizes = struct.pack(f"<{len(arrays)}q", *map(len, arrays))
         self._outgoing.append(memoryview(_HEAD.pack(len(pickled), len(arrays)) + pickled + sizes))
         self._outgoing.extend(arrays)
