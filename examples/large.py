@@ -1,7 +1,7 @@
 """Two steps of dynamics on a large crystal of silicon.
 
 The argument is the number of cells along each side, with 8 atoms in a cell. It is 10 by default. `python large.py 50`
-has a million atoms, and needs 17 GiB.
+has a million atoms, and needs about 14 GiB.
 """
 
 import sys
