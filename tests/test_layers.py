@@ -123,7 +123,8 @@ def file_names(folder):
 
 def test_the_back_ends_have_the_same_files():
     """Only threads need private sums, and only a GPU's kernels are checked before their first use."""
-    assert file_names("backends/cpu") - {"private_sums.py"} == file_names("backends/gpu") - {"selfcheck.py"}
+    for_checks = {"selfcheck.py", "plain_formula.py"}
+    assert file_names("backends/cpu") - {"private_sums.py"} == file_names("backends/gpu") - for_checks
 
 
 def test_every_job_has_a_file_on_both_sides():

@@ -13,14 +13,14 @@ A plan is written by these, from the outside in:
 - `interaction.py`: one block, with its halo exchange, and the readout.
 - `sequence.py`: the forward and reverse actions of a sequence of node operations.
 - `derived.py`: the actions of any node operation, from its plain definition.
-- `writer.py` and `chores.py`: the small entries between the layers.
+- `escn.py`: the passes of UMA and eSEN, from row programs. `escn_weights.py` gives those their weights.
+- `writer.py`, `chores.py` and `balance.py`: the small entries between the layers.
 - `placement.py`: gives the finished plan its memory.
 
 Under autograd, and beside the plans:
 
 - `fuser.py`: which fused form belongs to which kind of layer.
 - `at_once.py`: the fused form of a block, which runs a small plan for each call.
-- `edge_chunks.py`: the fused form of a sum over edges that is written in torch.
 - `radial_tables.py`: radial networks as splines.
 - `pair_sums.py` and `plain_pair_sum.py`: sums over all pairs within a wide cutoff.
 - `columns.py`: the sorting of points by which those sums, and the neighbour searches, find what is near.

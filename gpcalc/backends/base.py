@@ -4,7 +4,7 @@ A fused layer only puts actions together into a plan, which `plan.py` explains. 
 compiles and replays the plan.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,6 +23,7 @@ from gpcalc.graph.halo import Halo
 from gpcalc.graph.workspace import Workspace
 from gpcalc.kernels.ops.convolution import ConvolutionSpec
 from gpcalc.kernels.ops.pairs import PairSum
+from gpcalc.kernels.programs.stages import Program
 from gpcalc.kernels.signature import TileBuffer
 from gpcalc.kernels.tables.limits import TableLimits
 from gpcalc.nn.equivariant.linear import Linear
@@ -96,6 +97,13 @@ class TileConvolution(Protocol):
         """The action that adds to the last two gradients."""
 
 
+class TilePrograms(Protocol):
+    """Row programs that share some weights. `kernels/programs/` explains them."""
+
+    def action(self, program: Program, graph: GraphArrays, **fields: Rows) -> Action:
+        """The action that runs the program on a tile of atoms, or on their edges. `fields` are its arguments."""
+
+
 class PairKernels(NamedTuple):
     """How a back end sums over all pairs within a wide cutoff."""
 
@@ -118,6 +126,9 @@ class Backend(Protocol):
     ) -> TileConvolution:
         """A convolution. Its reverse gives the gradient of the senders' features only with `to_features`."""
 
+    def programs(self, weights: Mapping[str, Tensor], dtype: str) -> TilePrograms:
+        """Any row programs that take these weights, by name."""
+
     def chore(self, phase: str, chore: Chore, *constants: Hashable, **arrays: Any) -> Action:
         """The action that does what `chore(tile, *constants, **arrays)` does. See `chores.py`."""
 
@@ -135,6 +146,3 @@ class Backend(Protocol):
 
     def pair_kernels(self, workspace: Workspace) -> PairKernels:
         """Sums over pairs, as dispersion needs them."""
-
-    def edges_per_chunk(self, workspace: Workspace) -> int:
-        """How many edges a layer that is written in torch should take at once."""

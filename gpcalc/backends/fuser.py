@@ -4,10 +4,8 @@ from torch import nn
 
 from gpcalc.backends.at_once import RunAtOnce
 from gpcalc.backends.base import Backend
-from gpcalc.backends.edge_chunks import ChunkedEdgeSum
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention, FusedForm
 from gpcalc.graph.graph import Graph
-from gpcalc.nn.edge_sum import EdgeSum
 from gpcalc.nn.equivariant.interaction import Interaction, Readout
 
 
@@ -18,11 +16,8 @@ class BackendFuser:
         self._backend = backend
 
     def fuse(self, layer: nn.Module) -> FusedForm:
-        match layer:
-            case Interaction() | Readout():
-                return RunAtOnce(layer, self._backend)
-            case EdgeSum():
-                return ChunkedEdgeSum(layer, self._backend)
+        if isinstance(layer, Interaction | Readout):
+            return RunAtOnce(layer, self._backend)
         raise NotImplementedError(f"no back end has a fused form of {type(layer).__name__}")
 
     def attention(self, graph: Graph, inputs: AttentionInputs) -> FusedAttention:

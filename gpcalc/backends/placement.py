@@ -5,25 +5,15 @@ needs no declaring, and everything else is gone as early as it can be.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpcalc.backends.plan import Array, Buffer, Entry, Plan, Start, Sweep
+from gpcalc.runtime.packing import Use, pack
 
 _ALIGNMENT = 256  # bytes, which suits a CPU's cache lines and a GPU's
-
-
-@dataclass(slots=True, eq=False)
-class _Use:
-    """When a buffer is in use, as numbers of entries, and where it then lies in the block."""
-
-    first: int
-    last: int
-    size: int  # bytes
-    start: int = 0
 
 
 class Placement:
@@ -41,7 +31,7 @@ class Placement:
 
         uses = {buffer: use for buffer, use in _uses(plan).items() if buffer not in self._tensors}
         _merge_replacements(uses)
-        self.block_bytes = _pack(list(dict.fromkeys(uses.values())))
+        self.block_bytes = pack(list(dict.fromkeys(uses.values())))
         block = workspace.empty((self.block_bytes,), torch.uint8)
         for buffer, use in uses.items():
             self._tensors[buffer] = _typed(block, use.start, buffer)
@@ -65,9 +55,9 @@ def _typed(block: Tensor, start: int, buffer: Buffer) -> Tensor:
     return block[start : start + buffer.nbytes].view(buffer.dtype).view(buffer.shape)
 
 
-def _uses(plan: Plan) -> dict[Buffer, _Use]:
+def _uses(plan: Plan) -> dict[Buffer, Use]:
     copies_at_once = plan.link.copies_at_once(plan.workspace.device)
-    uses: dict[Buffer, _Use] = {}
+    uses: dict[Buffer, Use] = {}
     for number, entry in enumerate(plan.entries):
         for array in _arrays(entry, copies_at_once):
             if not isinstance(array, Buffer):
@@ -76,11 +66,11 @@ def _uses(plan: Plan) -> dict[Buffer, _Use]:
             if whole in uses:
                 uses[whole].last = number
             else:
-                uses[whole] = _Use(first=number, last=number, size=whole.nbytes + -whole.nbytes % _ALIGNMENT)
+                uses[whole] = Use(first=number, last=number, size=whole.nbytes + -whole.nbytes % _ALIGNMENT)
     return uses
 
 
-def _merge_replacements(uses: dict[Buffer, _Use]) -> None:
+def _merge_replacements(uses: dict[Buffer, Use]) -> None:
     """Give each buffer that can take another's place one use together with that. `uses` is in the order of `first`."""
     for buffer, use in uses.items():
         earlier = uses.get(buffer.may_replace) if isinstance(buffer.may_replace, Buffer) else None
@@ -101,16 +91,3 @@ def _arrays(entry: Entry, copies_at_once: bool) -> Iterator[Any]:
         yield entry.exchange.sent
     else:
         yield entry.exchange.received
-
-
-def _pack(uses: list[_Use]) -> int:
-    """Set each use's start, and return the block's size. The largest go first, each into the lowest gap that fits."""
-    placed: list[_Use] = []
-    for use in sorted(uses, key=lambda use: (-use.size, use.first)):
-        in_the_way = [other for other in placed if other.first <= use.last and use.first <= other.last]
-        for other in sorted(in_the_way, key=lambda other: other.start):
-            if use.start + use.size <= other.start:
-                break
-            use.start = max(use.start, other.start + other.size)
-        placed.append(use)
-    return max((use.start + use.size for use in uses), default=0)

@@ -106,6 +106,7 @@ class Tiling(enum.Enum):
 
     ATOMS = enum.auto()  # no row reads another
     RECEIVERS = enum.auto()  # rows read their senders' rows, and have wide tile buffers
+    EDGES = enum.auto()  # the same, with so much work for each edge that a few receivers are worth a tile
     WHOLE = enum.auto()  # the rows depend on each other, so all are one tile
 
 

@@ -4,19 +4,27 @@ The plan is written and compiled once for each neighbour list. Its arrays over e
 no size depends on the positions, and a step only copies those in and replays it.
 """
 
+from typing import Protocol
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpcalc.backends import chores
 from gpcalc.backends.base import Backend, GraphArrays
-from gpcalc.backends.network import PlannedNetwork
 from gpcalc.backends.placement import Placement
-from gpcalc.backends.plan import Buffer, Tiling
+from gpcalc.backends.plan import Array, Buffer, Tiling
 from gpcalc.backends.step_lists import StepLists
 from gpcalc.backends.writer import PlanWriter
 from gpcalc.graph.geometry import FORCE_AND_VIRIAL_COLUMNS, Edges
 from gpcalc.graph.shard import Shard
+
+
+class Network(Protocol):
+    """A network whose kernels are loaded, and whose weights are packed for them."""
+
+    def write(self, writer: PlanWriter, energies: Array, grad_vectors: Array) -> None:
+        """Fill `energies`, which is [owned] in float64, and add their sum's gradient to `grad_vectors`."""
 
 
 class PlannedStep:
@@ -31,9 +39,7 @@ class PlannedStep:
         edges: Those within the cutoff. Their arrays go on past the last edge.
     """
 
-    def __init__(
-        self, network: PlannedNetwork, backend: Backend, shard: Shard, cutoff: float, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, network: Network, backend: Backend, shard: Shard, cutoff: float, dtype: torch.dtype) -> None:
         subdomain = shard.subdomain
         owned = subdomain.plan.owned
         self.lists = StepLists(shard)

@@ -7,7 +7,12 @@ download.py     downloads, with their checksums and retries, by pooch
 wheel.py        how pip gets a wheel that holds checkpoints
 hub.py          gated repositories on Hugging Face
 recognise.py    which family a file belongs to
-converted.py    the header of gpcalc's own model format
+converted.py    gpcalc's own model format
+unpickle.py     files of pickled objects, without running their code. record.py has what stands for an object.
+fairchem.py     fairchem's checkpoints, which the driver reads itself
+experts.py      UMA's experts, which the driver merges for the ranks
+mapped.py       a large file, mapped into memory
+isolated_atoms.py  fairchem's table of the energies of lone atoms
 view_file.py    bytes in memory, read as a file
 functionals.py  the parameters of the D3 correction
 """

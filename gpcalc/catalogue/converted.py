@@ -1,21 +1,37 @@
-"""The header of a converted model, which the driver can read without torch.
+"""Read a converted model without torch.
 
 A converted model is a safetensors file:
 
     | header's length | header                                       | the tensors' bytes |
     | 8 bytes         | JSON, with gpcalc's fields in "__metadata__" |                    |
 
-The length is a little-endian integer. `gpcalc.models.io.converted` writes the fields and reads the rest.
+The length is a little-endian integer. `gpcalc.models.io.converted` writes the file, and describes its contents.
 """
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
+
+from gpcalc.catalogue.record import record_class
 from gpcalc.errors import ModelError
 
 FORMAT = "gpcalc model"
 VERSION = 1
+DAMAGED_SAFETENSORS = "it is a truncated or damaged safetensors file"
 
 _HEADER_START = 8  # bytes
+_DTYPES = {  # by their names in a safetensors file
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "I64": "int64",
+    "I32": "int32",
+    "BOOL": "bool",
+    "U8": "uint8",
+}
 
 
 def is_safetensors(content: bytes | memoryview) -> bool:
@@ -28,12 +44,17 @@ def converted_header(content: bytes | memoryview) -> dict[str, str]:
     """Return the metadata of a safetensors file. It is empty for a damaged one, and for any other file."""
     if not is_safetensors(content):
         return {}
-    length = int.from_bytes(content[:_HEADER_START], "little")
     try:
-        header = json.loads(bytes(content[_HEADER_START : _HEADER_START + length]))
+        header, _ = _whole_header(content)
         return dict(header["__metadata__"])
     except (KeyError, TypeError, ValueError):
         return {}
+
+
+def _whole_header(content: bytes | memoryview) -> tuple[dict[str, Any], int]:
+    """Return it with the place where the tensors' bytes begin."""
+    end = _HEADER_START + int.from_bytes(content[:_HEADER_START], "little")
+    return json.loads(bytes(content[_HEADER_START:end])), end
 
 
 def check_converted(content: bytes | memoryview) -> None:
@@ -43,3 +64,51 @@ def check_converted(content: bytes | memoryview) -> None:
         raise ModelError("it is a safetensors file that `gpcalc models convert` did not write, or it is truncated")
     if header.get("version") != str(VERSION):
         raise ModelError(f"its format has version {header.get('version')}, and this gpcalc reads {VERSION}: upgrade it")
+
+
+def contents_in_place(content: bytes | memoryview) -> Any:
+    """Return a converted model's contents, with views of the file as its tensors. The library would copy them all."""
+    try:
+        header, start = _whole_header(content)
+        tree = json.loads(header.pop("__metadata__")["contents"])
+        arrays = {}
+        for name, entry in header.items():
+            first, last = entry["data_offsets"]
+            flat = array_from(memoryview(content)[start + first : start + last], _DTYPES[entry["dtype"]])
+            arrays[name] = flat.reshape(entry["shape"])
+        return decode_contents(tree, arrays)
+    except Exception as error:  # damaged bytes can fail in any way
+        raise ModelError(DAMAGED_SAFETENSORS) from error
+
+
+def array_from(content: bytes | memoryview, dtype: str) -> np.ndarray:
+    """Return a flat view of the bytes. NumPy has no bfloat16, so that becomes a copy in float32."""
+    if dtype == "bfloat16":
+        return (np.frombuffer(content, np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return np.frombuffer(content, dtype)
+
+
+def decode_contents(node: Any, tensors: Mapping[str, Any]) -> Any:
+    """Return the value that a JSON tree stands for."""
+    if isinstance(node, list):
+        return [decode_contents(item, tensors) for item in node]
+    if not isinstance(node, dict):
+        return node
+    [(kind, body)] = node.items()
+    match kind:
+        case "tuple":
+            return tuple(decode_contents(body, tensors))
+        case "dict":
+            return dict(decode_contents(body, tensors))
+        case "tensor":
+            return tensors[body]
+        case "bytes":
+            return np.asarray(tensors[body]).tobytes()
+        case "record":
+            origin, arguments, state = decode_contents(body, tensors)
+            record = record_class(origin)(*arguments)
+            record.state = state
+            return record
+        case "name":
+            return record_class(body)
+    raise ValueError(f"{kind!r} is no kind of value")

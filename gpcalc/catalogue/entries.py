@@ -39,6 +39,7 @@ class Entry:
     aliases: tuple[str, ...] = ()  # the makers' own spellings
     stored_as: str | None = None  # another file name, where the makers give two checkpoints the same one
     repository: str | None = None  # on Hugging Face
+    has_isolated_atoms: bool = False  # whether the makers' table of their energies, in that repository, is for it
 
     @property
     def filename(self) -> str:
@@ -129,6 +130,7 @@ def _fairchem(name: str, repository: str, file: str, citation: str) -> Entry:
         citation=citation,
         aliases=(file,),
         repository=f"facebook/{repository}",
+        has_isolated_atoms="-ft-" not in name,  # the fine-tunes have other levels of theory
     )
 
 

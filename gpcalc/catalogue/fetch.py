@@ -20,7 +20,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpcalc.catalogue.entries import ENTRIES, Entry, Wheel
-from gpcalc.catalogue.hub import from_hub
+from gpcalc.catalogue.hub import checkpoint_from_hub, isolated_atoms_from_hub
+from gpcalc.catalogue.isolated_atoms import table_beside
 from gpcalc.errors import ModelError
 from gpcalc.runtime.cache import cache_folder, one_at_a_time, read_entry, write_entry
 
@@ -28,13 +29,12 @@ _LOCK_PATIENCE = 300  # seconds to wait for another process's download, before s
 
 
 def fetch(entry: Entry) -> bytes:
-    """Return the entry's checkpoint, from the first of these places that has it.
+    """Return the checkpoint of a model that is not on Hugging Face, from the first of these places that has it.
 
     1. The folder that `GPCALC_MODELS` names.
-    2. Hugging Face and its cache, for the models that live there.
-    3. gpcalc's cache.
-    4. The makers' package, if it is installed.
-    5. The makers' wheel or release, which is downloaded.
+    2. gpcalc's cache.
+    3. The makers' package, if it is installed.
+    4. The makers' wheel or release, which is downloaded.
 
     Raises:
         ModelError: No place has it. The message says how to get the file by hand, and where to put it.
@@ -42,8 +42,6 @@ def fetch(entry: Entry) -> bytes:
     content = _from_users_folder(entry)
     if content is not None:
         return content
-    if entry.repository is not None:
-        return from_hub(entry, entry.repository)
     content = _from_cache(entry) or _from_installed_package(entry)
     if content is not None:
         return content
@@ -55,6 +53,22 @@ def fetch(entry: Entry) -> bytes:
         if entry.wheel is not None:
             return _from_wheel(entry, entry.wheel, scratch)
         return _from_url(entry)
+
+
+def locate(entry: Entry) -> tuple[Path, Path | None]:
+    """Return the paths of a model that lives on Hugging Face: its checkpoint's, and its table of isolated atoms'.
+
+    They are in the folder that `GPCALC_MODELS` names, or else in the hub's cache.
+    """
+    path = _path_in_users_folder(entry)
+    if path is not None and os.path.isfile(path):
+        return path, table_beside(path)
+    return checkpoint_from_hub(entry), isolated_atoms_from_hub(entry)
+
+
+def _path_in_users_folder(entry: Entry) -> Path | None:
+    folder = os.environ.get("GPCALC_MODELS")
+    return Path(folder).expanduser() / entry.filename if folder else None
 
 
 def _sha256(content: bytes) -> str:
@@ -71,11 +85,8 @@ def _checksum_path(entry: Entry) -> Path:
 
 def _from_users_folder(entry: Entry) -> bytes | None:
     """Return the file in `GPCALC_MODELS`. A wrong one is an error, since the user meant it to be used."""
-    folder = os.environ.get("GPCALC_MODELS")
-    if not folder:
-        return None
-    path = Path(folder).expanduser() / entry.filename
-    content = read_entry(path)
+    path = _path_in_users_folder(entry)
+    content = None if path is None else read_entry(path)
     if content is not None and entry.sha256 is not None and _sha256(content) != entry.sha256:
         raise ModelError(f"{path} is not {entry.name}: its SHA-256 should be {entry.sha256}")
     return content

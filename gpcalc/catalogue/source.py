@@ -1,39 +1,71 @@
 """Turn the user's `model` argument into bytes, once, in the driver.
 
-Ranks get those bytes and never a path. So a rank that is replaced gets the weights that its pool started with, even if
-the file has changed since, and a rank on another host needs no copy of the file.
+Ranks get bytes or arrays, and never a path. So a rank that is replaced gets the weights that its pool started with, and
+a rank on another host needs no copy of the file. A large fairchem checkpoint is mapped instead of read, and the ranks
+get all of it but the experts: see `experts.py`.
 """
 
+import contextlib
+import copy
 import difflib
 import hashlib
 import os
 import pickle
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
-from typing import SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
-from gpcalc.catalogue.converted import converted_header
+import numpy as np
+
+from gpcalc.catalogue import fairchem, isolated_atoms
+from gpcalc.catalogue.converted import contents_in_place, converted_header
 from gpcalc.catalogue.entries import ENTRIES, Entry, find_entry
-from gpcalc.catalogue.fetch import fetch
-from gpcalc.catalogue.recognise import recognise
+from gpcalc.catalogue.experts import Experts, take_experts
+from gpcalc.catalogue.fetch import fetch, locate
+from gpcalc.catalogue.mapped import MappedFile
+from gpcalc.catalogue.recognise import CONVERTED, recognise
 from gpcalc.errors import InputError, ModelError, warn
+from gpcalc.runtime.cache import read_entry
 
 _FIRST_PROTOCOL_WITH_BUFFERS = 5  # of pickle
+_WORTH_MAPPING = 64 * 2**20  # bytes
 
 
-@dataclass(frozen=True)
+class Checkpoint(NamedTuple):
+    """A file that has been read, but not yet built into a network."""
+
+    name: str  # as in `ModelSource`
+    family: str  # a key of `FAMILIES`
+    contents: Any
+    was_converted: bool
+    is_in_catalogue: bool
+
+
+class Shipment(NamedTuple):
+    """A model as a pool takes it."""
+
+    for_ranks: "ModelSource | Checkpoint"
+    experts: Experts | None  # which stay with the driver
+    bytes_per_rank: int  # the size of the weights that a rank gets
+
+
+@dataclass(frozen=True, eq=False)
 class ModelSource:
     """The bytes that stand for a model."""
 
     name: str  # for messages: its name in the catalogue, its path, or its module's class
     content: bytes | memoryview = field(repr=False)  # on a rank, a view of the message
     is_module: bool = False  # a pickle that this driver made; otherwise a checkpoint, which is not trusted
+    table: bytes | None = field(default=None, repr=False)  # of isolated atoms, as its file has it
+    file: MappedFile | None = field(default=None, repr=False)  # of which `content` is a view, if it is mapped
 
     @cached_property
     def sha256(self) -> str:
-        return hashlib.sha256(self.content).hexdigest()
+        with self.reading():
+            return hashlib.sha256(self.content).hexdigest()
 
     @cached_property
     def entry(self) -> Entry | None:
@@ -42,16 +74,64 @@ class ModelSource:
             return None
         return find_entry(converted_header(self.content).get("origin", self.name))
 
+    @cached_property
+    def shipment(self) -> Shipment:
+        """The driver reads a fairchem checkpoint here, once.
+
+        Raises:
+            ModelError: If that is damaged.
+        """
+        if self.is_module or _family_of(self.content) != fairchem.FAMILY:
+            return Shipment(self, experts=None, bytes_per_rank=len(self.content))
+        was_converted = recognise(self.content) == CONVERTED
+        with self.reading(), naming(self.name):
+            contents = contents_in_place(self.content) if was_converted else fairchem.read_fairchem(self.content)
+            experts = take_experts(contents, self.file)
+            contents = copy.deepcopy(contents)  # so that nothing else is a view of the file
+            if self.table is not None:
+                contents[isolated_atoms.KEY] = isolated_atoms.parse_table(self.table)
+        size = sum(values.nbytes for values in contents[fairchem.WEIGHTS].values() if isinstance(values, np.ndarray))
+        size += 0 if experts is None else experts.merged_bytes
+        checkpoint = Checkpoint(self.name, fairchem.FAMILY, contents, was_converted, self.entry is not None)
+        return Shipment(checkpoint, experts, size)
+
+    def reading(self) -> contextlib.AbstractContextManager:
+        """The context in which `content` may be read. It raises a `ModelError` if a mapped file has changed."""
+        return contextlib.nullcontext() if self.file is None else self.file.reading()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ModelSource) and self._identity == other._identity
+
+    @property
+    def _identity(self) -> tuple:
+        return self.name, self.sha256, self.is_module, self.table
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
-        """Pickle without a copy where possible. A checkpoint may be gigabytes, so all ranks' messages share it."""
-        if int(protocol) >= _FIRST_PROTOCOL_WITH_BUFFERS:
-            return ModelSource, (self.name, pickle.PickleBuffer(self.content), self.is_module)
-        return ModelSource, (self.name, bytes(self.content), self.is_module)
+        """Pickle without a copy where possible, so that all ranks' messages share the bytes."""
+        with self.reading():
+            in_place = int(protocol) >= _FIRST_PROTOCOL_WITH_BUFFERS
+            content = pickle.PickleBuffer(self.content) if in_place else bytes(self.content)
+        return ModelSource, (self.name, content, self.is_module, self.table)
 
     def release(self) -> None:
         """Free the message that holds the bytes. A rank does so once it has read the file, before it builds on it."""
-        if isinstance(self.content, memoryview):
+        if isinstance(self.content, memoryview) and self.file is None:
             self.content.release()
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Put a model's name before the message of an error, since readers do not know it."""
+    try:
+        yield
+    except (InputError, ModelError) as error:
+        raise type(error)(f"cannot load {name}: {error}") from error
+
+
+def _family_of(content: bytes | memoryview) -> str | None:
+    """Return the key of a file's family, whether or not it has been converted."""
+    key = recognise(content)
+    return converted_header(content).get("family") if key == CONVERTED else key
 
 
 def resolve_model(model: object) -> ModelSource:
@@ -82,29 +162,37 @@ def _from_name_or_path(model: str | os.PathLike) -> ModelSource:
     entry = find_entry(model) if isinstance(model, str) else None
     # Some models go by their file's name too, such as uma-s-1p2.pt. The user's own file of that name comes first.
     if entry is None or (model == entry.filename and os.path.exists(model)):
-        return _from_file(Path(model).expanduser())
+        path = Path(model).expanduser()
+        _check_is_file(path)
+        return _from_file(str(path), path, isolated_atoms.table_beside(path))
+    if entry.repository is not None:
+        return _from_file(entry.name, *locate(entry))
     return ModelSource(entry.name, fetch(entry))
 
 
-def _from_file(path: Path) -> ModelSource:
-    """Read a checkpoint, and refuse a file that is plainly none before any rank is started."""
+def _check_is_file(path: Path) -> None:
     if not path.exists():
         raise ModelError(
             f"{str(path)!r} is neither a file nor a model's name. Nearest names: {nearest_names(str(path))}"
         )
     if not path.is_file():
         raise ModelError(f"cannot load {path}: it is not a regular file")
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"cannot load {path}: {error.strerror}") from error
-    if not content:
-        raise ModelError(f"cannot load {path}: it is empty")
-    try:
-        recognise(content)
-    except ModelError as error:
-        raise ModelError(f"cannot load {path}: {error}") from error
-    return ModelSource(str(path), content)
+
+
+def _from_file(name: str, path: Path, table_path: Path | None) -> ModelSource:
+    """Read or map a checkpoint, and refuse a file that is plainly none before any rank is started."""
+    with naming(str(path)):
+        try:
+            file = MappedFile(path) if path.stat().st_size >= _WORTH_MAPPING else None
+            content = path.read_bytes() if file is None else file.content
+            if not content:
+                raise ModelError("it is empty")
+            if _family_of(content) != fairchem.FAMILY:
+                return ModelSource(name, bytes(content))
+        except OSError as error:
+            raise ModelError(error.strerror) from error
+    table = None if table_path is None else read_entry(table_path)
+    return ModelSource(name, content, table=table, file=file)
 
 
 def _from_module(module: object) -> ModelSource:

@@ -12,7 +12,7 @@ from gpcalc.calculator import GPCalculator
 from gpcalc.cli import options, velocities
 from gpcalc.cli.structures import read_frame
 from gpcalc.errors import InputError
-from gpcalc.pool.resources import usable_cores
+from gpcalc.runtime.resources import usable_cores
 
 _WARM_UP_STEPS = 2  # the first fits tables, and the second may balance the ranks
 _LEAST_TIMED_STEPS = 2

@@ -11,8 +11,8 @@ from gpcalc.cli import options
 from gpcalc.errors import GPCalcError
 from gpcalc.kernels.cpu.target import host_target
 from gpcalc.pool.gpus import visible_gpus
-from gpcalc.pool.resources import available_memory, usable_cores
 from gpcalc.runtime.cache import cache_folder, write_entry
+from gpcalc.runtime.resources import available_memory, usable_cores
 
 _PACKAGES = ("gpcalc", "torch", "ase", "numpy", "scipy", "llvmlite", "triton", "ray", "fairchem-core")
 _TOLERANCE = 2e-4  # eV/Å

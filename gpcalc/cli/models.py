@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from gpcalc.catalogue.entries import ENTRIES, find_entry
+from gpcalc.catalogue.isolated_atoms import table_beside
 from gpcalc.catalogue.source import nearest_names, resolve_model
 from gpcalc.cli import options
 from gpcalc.errors import InputError, ModelError
@@ -54,14 +55,17 @@ def _fetch(args: argparse.Namespace) -> None:
         entries.append(entry)
 
     for entry in entries:
-        content = resolve_model(entry.name).content
+        source = resolve_model(entry.name)
         place = "ready"
         if args.to:
             args.to.mkdir(parents=True, exist_ok=True)
-            with replacing(args.to / entry.filename) as partial:
-                partial.write_bytes(content)
+            with replacing(args.to / entry.filename) as partial, source.reading():
+                partial.write_bytes(source.content)
+            if source.table is not None:
+                with replacing(table_beside(args.to / entry.filename)) as partial:
+                    partial.write_bytes(source.table)
             place = f"in {args.to / entry.filename}"
-        print(f"{entry.name} ({len(content) / 1e6:.0f} MB, {entry.licence.name}) is {place}")
+        print(f"{entry.name} ({len(source.content) / 1e6:.0f} MB, {entry.licence.name}) is {place}")
     if args.to:
         print(f"Where there is no network, set GPCALC_MODELS={args.to.absolute()}")
 

@@ -13,7 +13,7 @@ from gpcalc.calculator import GPCalculator, engine_of
 from gpcalc.cli.structures import describe
 from gpcalc.errors import InputError
 from gpcalc.pool.budget import Sizes
-from gpcalc.pool.resources import available_memory
+from gpcalc.runtime.resources import available_memory
 
 ONCE = [1, 1, 1]
 

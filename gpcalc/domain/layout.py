@@ -48,6 +48,10 @@ class Layout:
     owned: list[np.ndarray]  # for each rank, the indices of its atoms in the structure, ascending
     weighted: bool  # whether the ranks got even shares of the atoms' weights, rather than even numbers of atoms
 
+    @cached_property
+    def composition(self) -> dict[int, int]:
+        return self.reference.composition()
+
     @classmethod
     def plan(
         cls, structure: Structure, cutoff: float, ranks: int, partition: str, weights: np.ndarray | None = None

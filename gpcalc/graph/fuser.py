@@ -19,7 +19,7 @@ class LayerInputs(NamedTuple):
 
     vectors: Tensor  # [edges, 3], Å
     features: Tensor | None  # one row for each atom; a first layer has none
-    multipliers: Tensor | None  # one number for each owned atom, or for each edge, as the layer defines
+    multipliers: Tensor | None  # one number for each owned atom
 
 
 class LayerGradients(NamedTuple):

@@ -2,12 +2,14 @@
 
 import copy
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from gpcalc.graph.fuser import Fuser
+from gpcalc.runtime.alignment import map_pages
 from gpcalc.runtime.arena import Arena
 from gpcalc.runtime.meter import Meter
 from gpcalc.runtime.team import Team
@@ -29,6 +31,7 @@ class Workspace:
         self.device = device
         self.meter = meter
         self.arena = Arena()
+        self.free_memory: Callable[[], int] = lambda: 0  # this rank's share of its device's, in bytes, at the moment
         self.team = Team(threads, meter, thread_setup=partial(torch.set_flush_denormal, True))
 
     def with_kernels(self, fused: bool) -> "Workspace":
@@ -44,3 +47,10 @@ class Workspace:
             return torch.empty(shape, dtype=dtype, device=device)
         memory = self.arena.empty((*shape[:-1], shape[-1] * dtype.itemsize), "uint8")
         return torch.from_numpy(memory).view(dtype)
+
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """As `torch.empty`, for a large tensor whose end may never be used. On the host, that end takes no memory."""
+        size = math.prod(shape) * dtype.itemsize
+        if self.device != CPU or size < _SMALL:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.from_numpy(map_pages(size)).view(dtype).view(shape)

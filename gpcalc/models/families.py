@@ -24,8 +24,8 @@ from gpcalc.models.nequix.known import unknown_options as unknown_nequix_options
 from gpcalc.models.reading import ReaderOptions
 from gpcalc.models.sevennet.checkpoint import build_sevennet, sevennet_contents
 from gpcalc.models.sevennet.known import unknown_options as unknown_sevennet_options
-from gpcalc.models.uma.checkpoint import build_uma
-from gpcalc.models.uma.contents import uma_contents
+from gpcalc.models.uma.checkpoint import build_uma, uma_contents
+from gpcalc.models.uma.options import unknown_options as unknown_uma_options
 
 
 class Family(NamedTuple):
@@ -54,5 +54,5 @@ FAMILIES = {
     "sevennet": Family("SevenNet", sevennet_contents, build_sevennet, unknown_sevennet_options),
     "mace": Family("MACE", mace_contents, build_mace, unknown_mace_modules),
     "nequix": Family("Nequix", nequix_contents, build_nequix, unknown_nequix_options),
-    "uma": Family("fairchem", uma_contents, build_uma, unknown_parts=None),  # fairchem's own layers get every option
+    "uma": Family("fairchem", uma_contents, build_uma, unknown_uma_options),
 }

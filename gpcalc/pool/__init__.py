@@ -20,5 +20,5 @@ The jobs also use these:
     close_pairs.py   ClosePairWarner: warns of atoms that are too close
     report.py        Report: each rank's load and time. html.py shows it in a notebook.
 
-resources.py and gpus.py find out what this host has.
+gpus.py finds out which GPUs this host has.
 """

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from gpcalc.errors import InputError
 from gpcalc.pool.launchers.base import RankHandle
-from gpcalc.pool.resources import available_memory
 from gpcalc.protocol.messages import BytesPer, Ready
+from gpcalc.runtime.resources import available_memory
 
 _GIB = 2**30
 _DRIVER_BYTES_PER_ATOM = 400

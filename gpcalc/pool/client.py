@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from gpcalc.catalogue.experts import Experts
 from gpcalc.domain.layout import Layout
 from gpcalc.errors import warn
 from gpcalc.motion.recipe import Recipe
@@ -22,6 +25,9 @@ class Client:
         pool: The running ranks.
         settings: The calculator's arguments.
         report: The engine's report, which outlives the pool.
+        experts: Those of the model, if it has any.
+        merged_for: The pickled composition and info for which the ranks hold them merged. The merge job sets it.
+        merged_shares: The shares with which it merged them.
         ready: What the ranks said about the model. The start job sets it.
         budget: How much fits in the ranks' memory. The start job sets it.
         layout: The layout whose neighbour lists the ranks hold, if any. The rebuild job sets it.
@@ -31,10 +37,13 @@ class Client:
     ready: Ready
     budget: MemoryBudget
 
-    def __init__(self, pool: Pool, settings: Settings, report: Report) -> None:
+    def __init__(self, pool: Pool, settings: Settings, report: Report, experts: Experts | None) -> None:
         self.pool = pool
         self.settings = settings
         self.report = report
+        self.experts = experts
+        self.merged_for = b""
+        self.merged_shares = np.empty(0)
         self.layout: Layout | None = None
         self.moving: tuple[Point, Recipe, dict[str, Any]] | None = None
 

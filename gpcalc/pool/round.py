@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from gpcalc.errors import SAME_ORDER
 from gpcalc.pool.launchers.base import RankHandle
-from gpcalc.pool.resources import current_core
 from gpcalc.pool.watchdog import Watchdog
 from gpcalc.protocol.messages import Heartbeat, LookUp, Publish, Raised, Reply
+from gpcalc.runtime.resources import current_core
 
 _CAUSE_PATIENCE = 2.0  # seconds to wait for the failure behind a broken connection to show
 _CAUSE_PAUSE = 0.2  # seconds between looks at the ranks meanwhile

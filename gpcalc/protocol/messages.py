@@ -6,6 +6,8 @@ job, and decides what the reply's body is:
     job       request           body of the reply
     start     Start             Ready
     rebuild   Rebuild           Rebuilt
+    merge     Route             an array
+              Merge             None
     step      Step              Stepped
     hessian   HessianProducts   an array
     advance   Place             Rebuilt
@@ -22,7 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpcalc.catalogue.source import ModelSource
+from gpcalc.catalogue.source import Checkpoint, ModelSource
 from gpcalc.domain.lattice import Lattice
 from gpcalc.errors import GPCalcError
 from gpcalc.motion.explosion import Explosion
@@ -72,7 +74,7 @@ class Start:
     ranks: int  # how many the pool has
     threads: int
     device: str  # as torch names it on the rank's host
-    source: ModelSource
+    source: ModelSource | Checkpoint
     settings: Settings
     mailboxes: Sequence[Mailbox] = ()  # without them, all-to-alls go through the process group
 
@@ -107,6 +109,22 @@ class Rebuilt:
 
     ghosts: int
     skin_edges: int  # the edges within cutoff + skin
+
+
+@dataclass
+class Route:
+    """Asks for the shares that a model's experts have in a structure."""
+
+    composition: dict[int, int]  # as in Rebuild
+    info: dict[str, Any]  # as in Step
+
+
+@dataclass
+class Merge:
+    """Gives a rank the weights of each mixture of experts, merged with these shares."""
+
+    shares: np.ndarray
+    weights: dict[str, np.ndarray]
 
 
 @dataclass

@@ -1,8 +1,14 @@
 """A rank's device, and whether the ranks' GPUs can be joined by NCCL."""
 
+import os
+import socket
+from collections.abc import Callable
+
 import torch
 
 from gpcalc.errors import InputError
+from gpcalc.runtime.resources import available_memory
+from gpcalc.transport.link import Link
 
 _RESERVED = 2 * 2**30  # bytes on a GPU for one rank's tiles, its libraries and the allocator's slack
 
@@ -38,6 +44,20 @@ def free_memory(device: torch.device, sharers: int) -> int:
     """Return the bytes that steps may use on a GPU that `sharers` ranks share."""
     free, _ = torch.cuda.mem_get_info(device)
     return max(free - sharers * _RESERVED, 0)
+
+
+def share_of_free_memory(device: torch.device, link: Link) -> Callable[[], int]:
+    """Return the function that gives this rank's share of the bytes free on its GPU or host. Every rank must call it.
+
+    With GPCALC_SAVE_MEMORY=1 it gives zero, so that a rank holds only what it must.
+    """
+    place = gpu_name(device) or socket.gethostname()
+    sharers = link.gather_texts(place).count(place)
+    if os.environ.get("GPCALC_SAVE_MEMORY") == "1":
+        return lambda: 0
+    if gpu_name(device):
+        return lambda: free_memory(device, sharers) // sharers
+    return lambda: available_memory() // sharers
 
 
 def nccl_suits(gpu_names: list[str]) -> bool:

@@ -40,6 +40,7 @@ class Evaluator:
         cutoff: The longest of the terms' cutoffs, in Å. The one graph that all terms get reaches that far.
         elements: The atomic numbers that every term knows, in ascending order.
         info_keys: The entries of `atoms.info` that any term reads.
+        workspace: The memory and the threads that the terms use.
         geometry: What turns positions into edge vectors, and their gradients into forces.
     """
 
@@ -54,7 +55,7 @@ class Evaluator:
         self._farthest_term = [term.cutoff for term in terms].index(self.cutoff)
         self._skin = skin
         self._link = link
-        self._workspace = workspace
+        self.workspace = workspace
         self._shard: Shard | None = None
         # A subdomain sorts its atoms into a local order. These rows put a local array back in the given order.
         self._given_order = np.empty(0, np.intp)
@@ -88,15 +89,15 @@ class Evaluator:
             Refusal: If any rank finds the structure unusable, for instance far too dense.
         """
         self._shard = None  # the old list is freed before the new one is built
-        peers = make_peers(self._link, self._workspace)
+        peers = make_peers(self._link, self.workspace)
         try:
-            with self._workspace.meter.phase("neighbours"):
+            with self.workspace.meter.phase("neighbours"):
                 subdomain = build_subdomain(ids, numbers, positions, lattice, origin, self.cutoff, self._skin, peers)
         except InputError as error:
             raise Refusal(error) from None
         except RefusedElsewhere:
             raise Refusal(None) from None
-        self._shard = Shard(subdomain, composition, self.geometry, self._link, self._workspace)
+        self._shard = Shard(subdomain, composition, self.geometry, self._link, self.workspace)
         self._given_order = np.argsort(subdomain.order)
 
     def evaluate(self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any]) -> Totals:

@@ -2,7 +2,7 @@
 
 import torch
 
-from gpcalc.catalogue.source import ModelSource
+from gpcalc.catalogue.source import Checkpoint, ModelSource
 from gpcalc.graph.workspace import Workspace
 from gpcalc.models.contract import move
 from gpcalc.models.load import load_model
@@ -12,7 +12,12 @@ from gpcalc.rank.terms import ModelTerm
 
 
 def load_model_term(
-    source: ModelSource, dtype: torch.dtype, head: str | None, trust_checkpoint: bool, workspace: Workspace, rank: int
+    source: ModelSource | Checkpoint,
+    dtype: torch.dtype,
+    head: str | None,
+    trust_checkpoint: bool,
+    workspace: Workspace,
+    rank: int,
 ) -> ModelTerm:
     """Load a model onto the workspace's device, and compile its kernels if the workspace uses fused ones.
 
@@ -20,10 +25,11 @@ def load_model_term(
         GPCalcError: If the model cannot be read, breaks the contract, or has no such head.
     """
     model = move(load_model(source, dtype, head, trust_checkpoint), workspace.device)
+    is_built_in = isinstance(source, Checkpoint) or not source.is_module
     layers = [layer for layer in model.modules() if isinstance(layer, Fusable)]
     for layer in layers:
-        layer.sealed = not source.is_module  # no code of the user's can reach a checkpoint's weights
-    if workspace.fused and not source.is_module and hasattr(model, "stack"):
+        layer.sealed = is_built_in  # no code of the user's can reach a checkpoint's weights
+    if workspace.fused and is_built_in and hasattr(model, "stack"):
         return PlannedTerm(model, dtype, workspace, rank)
     if workspace.fused:
         _compile(layers, workspace, rank)

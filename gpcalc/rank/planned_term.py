@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from gpcalc.backends.choice import backend_for
+from gpcalc.backends.escn import PlannedEscn
 from gpcalc.backends.network import PlannedNetwork
-from gpcalc.backends.step import PlannedStep
+from gpcalc.backends.step import Network, PlannedStep
 from gpcalc.graph.shard import Shard
 from gpcalc.graph.workspace import Workspace
+from gpcalc.nn.escn.stack import EscnStack
 from gpcalc.rank.terms import Contribution, Frame, ModelTerm
 
 
@@ -20,7 +22,13 @@ class PlannedTerm(ModelTerm):
         super().__init__(model)
         self._dtype = dtype
         self._backend = backend_for(workspace.device)
-        self._network = PlannedNetwork(model.stack(), self._backend, workspace.meter, first_layer=rank)
+        stack = model.stack()
+        self._network: Network
+        if isinstance(stack, EscnStack):
+            self._network = PlannedEscn(stack, self._backend)
+        else:
+            self._network = PlannedNetwork(stack, self._backend, workspace.meter, first_layer=rank)
+        self._planned_for = b""  # what the model was prepared for when the plans were made
         self._steps: weakref.WeakKeyDictionary[Shard, PlannedStep] = weakref.WeakKeyDictionary()
         self._reusable_step: PlannedStep | None = None
 
@@ -45,7 +53,13 @@ class PlannedTerm(ModelTerm):
         return step
 
     def evaluate(self, frame: Frame) -> Contribution:
+        self._prepare(frame.shard.composition, frame.info)
+        if self._planned_for != self._prepared_for:
+            self._steps.clear()
+            self._reusable_step = None
+            self._planned_for = self._prepared_for
         step = self.step_for(frame.shard)
         step.run(frame.positions, frame.cell)
         rows = step.forces_and_virials.cpu().numpy()
-        return Contribution(step.energies.cpu().numpy(), rows[:, :3], rows[:, 3:], step.edges)
+        found = Contribution(step.energies.cpu().numpy(), rows[:, :3], rows[:, 3:], step.edges)
+        return self._with_isolated_atom(frame, found)

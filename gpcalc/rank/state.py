@@ -1,6 +1,7 @@
 """What a rank keeps from one job to the next."""
 
 import resource
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +23,14 @@ class RankState:
         store: Where the ranks exchange their addresses. It must live as long as the process groups do.
         link: The connection to the other ranks. Until the start job has joined them, the rank is alone.
         settings: The calculator's arguments, which the start job sets.
+        model: The torch module, which the start job sets.
         evaluator: The terms and the current neighbour list, which the start job sets.
         stepper: The atoms that this rank moves, once the advance job has placed some.
         known_to_driver: Their arrays, as the driver has last sent or received them.
     """
 
     settings: Settings
+    model: Any
     evaluator: Evaluator
 
     def __init__(self, driver: DriverLine, meter: Meter) -> None:

@@ -20,6 +20,7 @@ from gpcalc.graph.shard import Shard
 from gpcalc.models.contract import known_elements, owned_energies
 from gpcalc.models.dispersion.references import ELEMENTS
 from gpcalc.models.dispersion.term import DISPERSION_BYTES, DispersionTerm
+from gpcalc.models.uma.network import Uma
 from gpcalc.rank.refusal import Refusal
 
 _LARGEST_DISPLACEMENT = 1e-5  # Å, of any coordinate in a central difference
@@ -96,7 +97,7 @@ class ModelTerm:
     """A torch module that follows the model contract. Autograd gives its derivatives."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self.model = model
         self.cutoff = float(model.cutoff)
         self.elements: Collection[int] = known_elements(model)
         self.info_keys: tuple[str, ...] = tuple(getattr(model, "info_keys", ()))
@@ -105,12 +106,13 @@ class ModelTerm:
     def evaluate(self, frame: Frame) -> Contribution:
         """Run the model, and turn the gradient with respect to the edge vectors into forces and virials."""
         graph = self._own_graph(frame)
-        self._prepare(graph)
-        energies = owned_energies(self._model, graph)
+        self._prepare(graph.composition, graph.info)
+        energies = owned_energies(self.model, graph)
         (grad_vectors,) = graph.chain.gradient(energies.sum(), [graph.vectors])
         forces, virials = _forces_and_virials(frame.shard, graph, grad_vectors)
         _, edges = frame.graph_and_edges
-        return Contribution(energies.detach().double().cpu().numpy(), forces, virials, edges)
+        found = Contribution(energies.detach().double().cpu().numpy(), forces, virials, edges)
+        return self._with_isolated_atom(frame, found)
 
     def hessian_products(self, frame: Frame, directions: np.ndarray) -> np.ndarray:
         """Differentiate the model twice.
@@ -122,8 +124,8 @@ class ModelTerm:
         """
         plain_workspace = frame.graph.workspace.with_kernels(fused=False)  # fused kernels give only first derivatives
         graph = dataclasses.replace(self._own_graph(frame), workspace=plain_workspace)
-        self._prepare(graph)
-        energy = owned_energies(self._model, graph).sum()
+        self._prepare(graph.composition, graph.info)
+        energy = owned_energies(self.model, graph).sum()
         (grad_vectors,) = graph.chain.gradient(energy, [graph.vectors], create_graph=True)
 
         local_directions = graph.halo.extend(torch.from_numpy(directions)).to(grad_vectors.device)
@@ -138,9 +140,9 @@ class ModelTerm:
 
     def held_bytes(self, fused: bool, bytes_per_real: int) -> HeldBytes:
         """Only the built-in networks can estimate their memory. Any other model counts as holding nothing."""
-        if not hasattr(self._model, "footprint"):
+        if not hasattr(self.model, "footprint"):
             return HeldBytes(owned=0, ghost=0, edge=0)
-        reals = self._model.footprint(fused)
+        reals = self.model.footprint(fused)
         return HeldBytes(reals.owned * bytes_per_real, reals.ghost * bytes_per_real, reals.edge * bytes_per_real)
 
     def _own_graph(self, frame: Frame) -> Graph:
@@ -153,19 +155,31 @@ class ModelTerm:
             graph = dataclasses.replace(graph, info=own_info)
         return graph
 
-    def _prepare(self, graph: Graph) -> None:
+    def _prepare(self, composition: dict[int, int], info: dict[str, Any]) -> None:
         """Call the model's optional `prepare`, if the composition or the info has changed since the last call."""
-        if not hasattr(self._model, "prepare"):
+        if not hasattr(self.model, "prepare"):
             return
-        system = pickle.dumps((graph.composition, graph.info))  # bytes compare simply, whatever the info holds
+        info = {key: value for key, value in info.items() if key in self.info_keys}
+        system = pickle.dumps((composition, info))  # bytes compare simply, whatever the info holds
         if system == self._prepared_for:
             return
         self._prepared_for = b""  # a call that fails may leave the model prepared for nothing
         try:
-            self._model.prepare(dict(graph.composition), dict(graph.info))
+            self.model.prepare(dict(composition), info)
         except InputError as error:  # every rank has the same input, so every rank gets here
             raise Refusal(error) from None
         self._prepared_for = system
+
+    def _with_isolated_atom(self, frame: Frame, found: Contribution) -> Contribution:
+        """For one atom in open space, UMA has an energy from a table in place of its network's."""
+        if not isinstance(self.model, Uma) or len(found.energies) != 1:
+            return found
+        composition = frame.shard.composition
+        if sum(composition.values()) != 1 or any(frame.shard.subdomain.lattice.pbc):
+            return found
+        (number,) = composition
+        energy = self.model.isolated_energy(number, frame.info)
+        return found if energy is None else found._replace(energies=np.array([energy]))
 
 
 def _within(cutoff: float, graph: Graph) -> Graph:

@@ -3,8 +3,10 @@
 For computing:
     alignment.py  Arrays that start on a cache line or on a page.
     arena.py      Memory for a step's large arrays, which is kept between steps.
+    packing.py    One block of memory for arrays that are in use at different times.
     team.py       The compute threads of one rank, and their scratch memory.
     mailboxes.py  The files in memory through which the ranks of one machine exchange their data.
+    resources.py  The cores and memory that this process may really use.
     meter.py      Where a rank's time goes, and how much memory it has used.
 
 For files:

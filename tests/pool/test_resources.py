@@ -3,7 +3,8 @@ import os
 import pytest
 
 from gpcalc import GPCalculator
-from gpcalc.pool import budget, resources
+from gpcalc.pool import budget
+from gpcalc.runtime import resources
 
 GIB = 2**30
 

@@ -1,11 +1,12 @@
 """The CPU's back end, as `backends.base.Backend` declares it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from gpcalc.backends.base import PairKernels, Replay, TileConvolution, TileOperation
+from gpcalc.backends.base import PairKernels, Replay, TileConvolution, TileOperation, TilePrograms
 from gpcalc.backends.chores import Chore
 from gpcalc.backends.cpu.attention import CpuAttention
 from gpcalc.backends.cpu.chores import chore_action
@@ -13,6 +14,7 @@ from gpcalc.backends.cpu.convolution import CpuConvolution
 from gpcalc.backends.cpu.geometry import CpuGeometry
 from gpcalc.backends.cpu.operations import OPERATIONS, CpuLinear
 from gpcalc.backends.cpu.pair_sums import pair_kernels
+from gpcalc.backends.cpu.programs import CpuPrograms
 from gpcalc.backends.cpu.replay import CpuReplay
 from gpcalc.backends.cpu.search import make_search
 from gpcalc.backends.placement import Placement
@@ -27,8 +29,6 @@ from gpcalc.kernels.tables.limits import TableLimits
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.operation import NodeOperation
 from gpcalc.nn.equivariant.radial import RadialNetwork
-
-_EDGES_PER_THREAD = 1024
 
 
 class CpuBackend:
@@ -45,6 +45,9 @@ class CpuBackend:
         self, spec: ConvolutionSpec, radial: RadialNetwork, limits: TableLimits, to_features: bool
     ) -> TileConvolution:
         return CpuConvolution(spec, radial, limits, to_features)
+
+    def programs(self, weights: Mapping[str, Tensor], dtype: str) -> TilePrograms:
+        return CpuPrograms(weights, dtype)
 
     def chore(self, phase: str, chore: Chore, *constants: Hashable, **arrays: Any) -> Action:
         return chore_action(phase, chore, constants, arrays)
@@ -63,6 +66,3 @@ class CpuBackend:
 
     def pair_kernels(self, workspace: Workspace) -> PairKernels:
         return pair_kernels(workspace)
-
-    def edges_per_chunk(self, workspace: Workspace) -> int:
-        return _EDGES_PER_THREAD * workspace.team.size

@@ -24,6 +24,7 @@ from gpcalc.runtime.meter import COLUMNS
 from gpcalc.runtime.team import Team
 
 _GRAIN = 12  # rows that the linear kernel takes at once, so runs are multiples of it
+_GRAIN_OF_EDGES = 4  # receivers, whose edges fill a few chunks of a row program
 _RECEIVERS_PER_TILE = 48  # whose messages exist at once
 LONGEST_RUN = 16 * _RECEIVERS_PER_TILE  # a thread takes this many receivers at once, since neighbours share senders
 _PARCELS_PER_THREAD = 2  # so a thread can start its next run while its last parcel waits for its turn
@@ -98,6 +99,8 @@ class SweepTables:
             case Tiling.RECEIVERS:  # closing a run costs the more, the shorter it is
                 grain = 2 * _GRAIN if any(action.after_run for action in sweep.actions) else _GRAIN
                 return _RECEIVERS_PER_TILE, self._team.split(sweep.rows, grain, longest=LONGEST_RUN)
+            case Tiling.EDGES:
+                return 2 * _GRAIN, self._team.split(sweep.rows, _GRAIN_OF_EDGES, longest=LONGEST_RUN // 4)
         return len(sweep.rows), [sweep.rows]
 
     def _tile_memory(self, actions: Sequence[Action], tile_size: int) -> tuple[dict[str, int], np.ndarray]:

@@ -1,11 +1,12 @@
 """The GPU's back end, as `backends.base.Backend` declares it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from gpcalc.backends.base import PairKernels, Replay, TileConvolution, TileOperation
+from gpcalc.backends.base import PairKernels, Replay, TileConvolution, TileOperation, TilePrograms
 from gpcalc.backends.chores import Chore
 from gpcalc.backends.gpu.attention import checked_attention
 from gpcalc.backends.gpu.chores import chore_action
@@ -13,6 +14,7 @@ from gpcalc.backends.gpu.convolution import GpuConvolution
 from gpcalc.backends.gpu.geometry import make_geometry
 from gpcalc.backends.gpu.operations import OPERATIONS, GpuLinear
 from gpcalc.backends.gpu.pair_sums import pair_kernels
+from gpcalc.backends.gpu.programs import GpuPrograms
 from gpcalc.backends.gpu.replay import GpuReplay
 from gpcalc.backends.gpu.search import make_search
 from gpcalc.backends.placement import Placement
@@ -27,8 +29,6 @@ from gpcalc.kernels.tables.limits import TableLimits
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.operation import NodeOperation
 from gpcalc.nn.equivariant.radial import RadialNetwork
-
-_EDGES_PER_CHUNK = 32768
 
 
 class GpuBackend:
@@ -45,6 +45,9 @@ class GpuBackend:
         self, spec: ConvolutionSpec, radial: RadialNetwork, limits: TableLimits, to_features: bool
     ) -> TileConvolution:
         return GpuConvolution(spec, radial, limits, to_features)
+
+    def programs(self, weights: Mapping[str, Tensor], dtype: str) -> TilePrograms:
+        return GpuPrograms(weights, dtype)
 
     def chore(self, phase: str, chore: Chore, *constants: Hashable, **arrays: Any) -> Action:
         return chore_action(phase, chore, constants, arrays)
@@ -63,6 +66,3 @@ class GpuBackend:
 
     def pair_kernels(self, workspace: Workspace) -> PairKernels:
         return pair_kernels()
-
-    def edges_per_chunk(self, workspace: Workspace) -> int:
-        return _EDGES_PER_CHUNK

@@ -18,6 +18,7 @@ from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE, TileBuffer
 from gpcalc.nn.recompute import tiles
 
 TILE = 16384  # atoms whose wide rows exist at once
+_TILE_FOR_EDGES = 2048  # atoms; their sums are far wider still
 _PLAIN_TILE = 256  # atoms; plain forms keep every term of a contraction, or a matrix for each atom
 _ALIGNMENT = 256  # bytes
 
@@ -90,7 +91,9 @@ def most_edges_of_a_tile(edge_starts: np.ndarray) -> int:
 
 
 def _tile_size(sweep: Sweep) -> int:
-    return len(sweep.rows) if sweep.tiling is Tiling.WHOLE else min(TILE, len(sweep.rows))
+    if sweep.tiling is Tiling.WHOLE:
+        return len(sweep.rows)
+    return min(_TILE_FOR_EDGES if sweep.tiling is Tiling.EDGES else TILE, len(sweep.rows))
 
 
 def _tile_buffers(sweep: Sweep) -> dict[TileBuffer, int]:

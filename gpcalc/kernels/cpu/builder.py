@@ -175,11 +175,11 @@ class Pointer:
         """As an integer, which can be stored. `Function.pointer_at` turns it back."""
         return self.code.emit(f"ptrtoint ptr {self.name} to i64", "i64")
 
-    def prefetch(self, count: int) -> None:
-        """Ask for `count` elements to be brought into the cache. They need not exist."""
+    def prefetch(self, count: int, level: int = 1) -> None:
+        """Ask for `count` elements to be brought into the cache of this level. They need not exist."""
         self.code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         for offset in range(0, count, 8 * CACHE_LINE // _BITS[self.element]):
-            self.code.line(f"call void @llvm.prefetch.p0(ptr {(self + offset).name}, i32 0, i32 3, i32 1)")
+            self.code.line(f"call void @llvm.prefetch.p0(ptr {(self + offset).name}, i32 0, i32 {4 - level}, i32 1)")
 
     def load(self, offset: Value | int, lanes: int = 1, volatile: bool = False) -> Value:
         """A volatile load stays where it is printed. LLVM would merge it with others, and spill the result."""

@@ -26,8 +26,10 @@ _LN2_LOW = 2.1219444005469058e-4
 class Printer:
     """Prints each node once. `inputs` load symbols and hoisted sub-expressions when they are first needed."""
 
-    def __init__(self, code: Function, inputs: Mapping[Expr, Callable[[], Value]]) -> None:
+    def __init__(self, code: Function, inputs: Mapping[Expr, Callable[[], Value]], lanes: int | None = None) -> None:
+        """Constants get `lanes` lanes, which by default are those of a whole vector."""
         self._code = code
+        self._lanes = lanes or code.lanes
         self._inputs = inputs
         self._printed: dict[Expr, Value] = {}
 
@@ -60,7 +62,7 @@ class Printer:
     def _print(self, node: Expr) -> Value:
         code = self._code
         if node.op == "constant":
-            return code.constant(node.value, code.real, code.lanes)
+            return code.constant(node.value, code.real, self._lanes)
         first = self(node.args[0])
         match node.op:
             case "add":

@@ -20,7 +20,7 @@ from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.signature import ROWS
 from gpcalc.runtime.meter import SIGNS, TICKS
 
-MOST_ARGUMENTS = 64  # of a launch
+MOST_ARGUMENTS = 256  # of a launch
 COUNTERS = 8  # for each sweep, of which three are used; the others fill its cache line
 _TAKEN, _CLOSED, _CLOSING = range(3)  # the count of runs taken and of runs closed, and whether a thread is closing one
 

@@ -19,9 +19,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from gpcalc.catalogue.converted import FORMAT, VERSION, converted_header
+from gpcalc.catalogue.converted import DAMAGED_SAFETENSORS, FORMAT, VERSION, converted_header, decode_contents
+from gpcalc.catalogue.record import Record
 from gpcalc.errors import ModelError
-from gpcalc.models.io.record import Record, record_class
 
 
 def write_converted(family: str, contents: Any, origin: str) -> bytes:
@@ -43,9 +43,9 @@ def read_converted(content: bytes) -> tuple[str, Any]:
     header = converted_header(content)
     try:
         tensors = safetensors.torch.load(content)
-        return header["family"], _decode(json.loads(header["contents"]), tensors)
+        return header["family"], decode_contents(json.loads(header["contents"]), tensors)
     except Exception as error:  # damaged bytes can fail in any way
-        raise ModelError("it is a truncated or damaged safetensors file") from error
+        raise ModelError(DAMAGED_SAFETENSORS) from error
 
 
 def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -78,29 +78,3 @@ def _store(values: Tensor, tensors: dict[str, Tensor]) -> str:
     name = str(len(tensors))
     tensors[name] = values.detach().clone(memory_format=torch.contiguous_format)
     return name
-
-
-def _decode(node: Any, tensors: dict[str, Tensor]) -> Any:
-    """Return the value that a JSON tree stands for."""
-    if isinstance(node, list):
-        return [_decode(item, tensors) for item in node]
-    if not isinstance(node, dict):
-        return node
-    [(kind, body)] = node.items()
-    match kind:
-        case "tuple":
-            return tuple(_decode(body, tensors))
-        case "dict":
-            return dict(_decode(body, tensors))
-        case "tensor":
-            return tensors[body]
-        case "bytes":
-            return tensors[body].numpy().tobytes()
-        case "record":
-            origin, arguments, state = _decode(body, tensors)
-            record = record_class(origin)(*arguments)
-            record.state = state
-            return record
-        case "name":
-            return record_class(body)
-    raise ValueError(f"{kind!r} is no kind of value")

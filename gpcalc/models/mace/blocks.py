@@ -11,13 +11,13 @@ MACE has four kinds of interaction, from two choices:
 import torch
 from torch import Tensor, nn
 
+from gpcalc.catalogue.record import Record
 from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.kernels.irreps import SCALAR, Irreps
 from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
 from gpcalc.kernels.ops.gate import Activation
 from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.models.conventions import identity, per_radial_weight, scalars
-from gpcalc.models.io.record import Record
 from gpcalc.models.mace import e3nn_records as e3nn
 from gpcalc.models.mace.e3nn_records import expect
 from gpcalc.models.mace.known import INTERACTIONS

@@ -9,9 +9,9 @@ import re
 import torch
 from torch import Tensor, nn
 
+from gpcalc.catalogue.record import Record
 from gpcalc.errors import ModelError
 from gpcalc.models.io.inert import read_records
-from gpcalc.models.io.record import Record
 from gpcalc.models.mace import e3nn_records as e3nn
 from gpcalc.models.mace.blocks import read_block, read_densities
 from gpcalc.models.mace.e3nn_records import expect

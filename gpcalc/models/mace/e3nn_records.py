@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpcalc.catalogue.record import Record
 from gpcalc.errors import ModelError
 from gpcalc.kernels.irreps import Block, Irrep, Irreps
 from gpcalc.kernels.ops.convolution import ConvolutionSpec, Path
@@ -17,7 +18,6 @@ from gpcalc.kernels.ops.gate import Activation
 from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.models.conventions import coupling_sign, per_radial_weight
 from gpcalc.models.io.inert import read_records
-from gpcalc.models.io.record import Record
 from gpcalc.models.reading import finite, not_implemented
 from gpcalc.nn.equivariant.linear import Linear
 

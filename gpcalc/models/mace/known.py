@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gpcalc.models.io.record import Record
+from gpcalc.catalogue.record import Record
 
 _INTERACTION = "linear_up|conv_tp|conv_tp_weights|linear|skip_tp|reshape"
 _INTERACTION_PARTS = {

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpcalc.catalogue.record import Record
 from gpcalc.kernels.irreps import Irreps, width
 from gpcalc.kernels.ops.contraction import ContractionSpec, Monomial
-from gpcalc.models.io.record import Record
 from gpcalc.models.mace import e3nn_records as e3nn
 from gpcalc.models.mace.e3nn_records import expect
 from gpcalc.models.reading import finite, not_implemented

@@ -1,8 +1,10 @@
-"""UMA and eSEN: fairchem reads the weights and supplies the layers, and gpcalc drives them block by block.
+"""UMA and eSEN. Their layers are in `nn/escn/`, and the driver reads their files: see `catalogue/fairchem.py`.
 
-contents.py    the file as inert data, and the check of what it would make fairchem build
-checkpoint.py  fairchem's loader builds the layers, and the chosen task's output is picked
-network.py     the forward pass, with the exchange of ghosts between fairchem's layers
-edges.py       the steps that work on edges, in chunks
-experts.py     the mixtures of experts, merged into plain linear layers
+checkpoint.py  the entry: from a file's contents to the model
+options.py     the configuration, and what in it is refused
+outputs.py     the chosen data set's head, normaliser and element references
+layers.py      the layers, from the weights
+weights.py     the file's weights by name, with their shapes checked
+conditions.py  what the network is told of the whole structure, and the experts' shares
+network.py     the model
 """

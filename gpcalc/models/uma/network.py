@@ -1,180 +1,123 @@
-"""The eSCN-MD network of UMA and eSEN (Wood et al., arXiv 2506.23971), on fairchem's layers.
+"""UMA or eSEN for one data set, as a model that keeps gpcalc's contract."""
 
-Features are [atoms, component, channel], where the components are those of the spherical harmonics, and the first is
-the scalar. Each block adds to them a sum over the atom's edges, and then a function of the atom alone.
-"""
-
+import math
 import warnings
-from collections.abc import Callable
-from functools import partial
-from numbers import Real
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gpcalc.errors import InputError
+from gpcalc.backends.escn import ROWS_IN_USE, ROWS_OF_A_BLOCK
+from gpcalc.catalogue.experts import Experts
 from gpcalc.graph.graph import Graph
+from gpcalc.kernels.signature import dtype_name
 from gpcalc.models.footprint import Footprint
-from gpcalc.models.uma.edges import EdgeFrames, EdgeStep
-from gpcalc.models.uma.experts import MergedExperts, routing
-from gpcalc.nn.recompute import tiled
-
-_ATOMS_PER_TILE = 2048
-_RANGES = {"charge": (-100, 100), "spin": (0, 100)}  # the least and the most that fairchem's embeddings cover
-_DEGENERACY = 0.01  # Å²; fairchem also keeps neighbours whose squared distance is this close to the last one's
+from gpcalc.models.uma.conditions import MOLECULAR_DATASET, RANGES, Conditioner, Router, state_in
+from gpcalc.nn.escn.stack import Conditions, EscnStack
 
 
-class Output(NamedTuple):
-    """How the last features become energies: layers(scalars) · scale + shift, and once for the structure, offset."""
+class Mixtures(NamedTuple):
+    """A network's mixtures of experts."""
 
-    layers: nn.Module  # [atoms, channels] → [atoms, 1]
-    expert: int | None  # the data set's, if those layers have one for each
-    scale: float  # eV
-    offset: float  # eV
-    shift: Tensor  # [atomic number], eV
+    router: Router
+    layers: dict[str, str]  # by each mixture's name in the file, the name of the stack's weights that it fills
+    experts: Experts | None  # None on a rank of a pool, whose driver merges them
 
 
 class Uma(nn.Module):
-    """fairchem's backbone and one data set's output, as a model that keeps gpcalc's contract."""
+    """An `EscnStack`, with what must be done for it once for each composition, charge and spin."""
 
-    info_keys = tuple(_RANGES)
+    info_keys = tuple(RANGES)
 
-    def __init__(self, backbone: Any, output: Output, dataset: str, knows_lone_atoms: bool) -> None:
+    def __init__(
+        self,
+        stack: EscnStack,
+        elements: Collection[int],
+        dataset: str,
+        conditioner: Conditioner,
+        mixtures: Mixtures | None,
+        isolated_atoms: dict[int, dict[int | None, float]] | None,
+    ) -> None:
+        """`isolated_atoms` has their energies by atomic number and charge. It is None if the network knows them."""
         super().__init__()
-        self.cutoff = backbone.cutoff
-        self.elements = range(1, min(backbone.max_num_elements, len(output.shift)))
-        self.backbone = backbone
-        self.readout = output.layers
-        self.shift = output.shift  # a plain attribute stays float64
-        self._scale = output.scale
-        self._offset = output.offset
+        self.cutoff = stack.spec.cutoff
+        self.elements = elements
+        self._stack = stack
         self._dataset = dataset
-        self._knows_lone_atoms = knows_lone_atoms
-        self._components = backbone.sph_feature_size
-        self._channels = backbone.sphere_channels
+        self._conditioner = conditioner
+        self._mixtures = mixtures
+        self._isolated_atoms = isolated_atoms
+        self._merged_shares: np.ndarray | None = None
 
-        self.mixtures = MergedExperts(backbone.blocks)
-        if output.expert is not None:
-            readout_mixtures = MergedExperts(self.readout)
-            one_hot = torch.eye(len(readout_mixtures.experts[0]))[output.expert]
-            readout_mixtures.merge(one_hot)
+    def stack(self) -> EscnStack:
+        return self._stack
 
-        # The first step starts the features from the edges alone. Each of the others belongs to a block.
-        frames = EdgeFrames(backbone)
-        layers = [backbone.edge_degree_embedding] + [block.edge_wise for block in backbone.blocks]
-        self.steps = nn.ModuleList(EdgeStep(frames, layer, (self._components, self._channels)) for layer in layers)
+    def expert_shares(self, composition: dict[int, int], info: dict[str, Any]) -> np.ndarray:
+        """Return the weights with which the experts must be merged for this structure."""
+        assert self._mixtures is not None
+        conditions = self._conditioner(state_in(info, self._dataset))
+        return self._mixtures.router(composition, conditions.embedding).numpy()
+
+    def take_merged(self, shares: np.ndarray, weights: dict[str, np.ndarray]) -> None:
+        """Take the weights that `Experts.merged` gives for these shares."""
+        assert self._mixtures is not None
+        for name, layer in self._mixtures.layers.items():
+            self._stack.get_parameter(layer).copy_(torch.from_numpy(weights[name]))
+        self._merged_shares = shares
 
     def prepare(self, composition: dict[int, int], info: dict[str, Any]) -> None:
-        """Embed the structure's charge and spin, and merge the experts for it."""
-        is_molecular = self._dataset == "omol"
-        values = {"charge": 0, "spin": 1 if is_molecular else 0} | info
-        for name, (least, most) in _RANGES.items():
-            if not (isinstance(values[name], Real) and values[name] in range(least, most + 1)):
-                raise InputError(
-                    f"atoms.info[{name!r}] must be a whole number from {least} to {most}, but is {values[name]!r}"
-                )
-        missing = [name for name in _RANGES if name not in info]
-        if is_molecular and missing:
+        """Embed the structure's charge and spin, and see that the experts are merged for it."""
+        state = state_in(info, self._dataset)
+        missing = [name for name in RANGES if name not in info]
+        if self._dataset == MOLECULAR_DATASET and missing:
             warnings.warn(
                 f"atoms.info has no {' or '.join(missing)}; omol's defaults are charge 0, spin 1", stacklevel=1
             )
 
-        self._charge = int(values["charge"])
-        self._spin = int(values["spin"])
-        charge = torch.tensor([self._charge]).to(self.shift.device)
-        spin = torch.tensor([self._spin]).to(self.shift.device)
-        self._system = self.backbone.csd_embedding(charge, spin, [self._dataset])  # [1, channels]
-        if len(self.mixtures.experts) > 0:
-            self.mixtures.merge(routing(self.backbone, composition, self._system))
+        like = self._stack.elements
+        embedding, is_balanced, totals = (values.to(like.device) for values in self._conditioner(state))
+        self._stack.conditions = Conditions(embedding.to(like.dtype), is_balanced, totals)
+        if self._mixtures is None:
+            return
+        shares = self.expert_shares(composition, info)
+        if self._mixtures.experts is not None:
+            self.take_merged(shares, self._mixtures.experts.merged(shares, dtype_name(like.dtype)))
+        if self._merged_shares is None or not np.allclose(shares, self._merged_shares, rtol=1e-9, atol=0):
+            raise RuntimeError("the experts have not been merged for this structure")
 
     def forward(self, graph: Graph) -> Tensor:
         """Return the owned atoms' energies in eV, in float64."""
-        numbers = graph.numbers[: graph.owned]
-        weights = self._edge_weights(graph)
-        is_lone_atom = graph.total_atoms == graph.owned == 1 and len(graph.vectors) == 0
-        if is_lone_atom and not self._knows_lone_atoms:
-            warnings.warn(
-                "this model was not trained on lone atoms; fairchem looks their energies up instead", stacklevel=1
-            )
+        return self._stack(graph)
 
-        first_step, *block_steps = self.steps
-        embedding = self.backbone.sphere_embedding(numbers) + self._system
-        features = _add_scalars(first_step(graph, None, weights), embedding)
-        for block, step in zip(self.backbone.blocks, block_steps, strict=True):
-            local = graph.exchange(_in_tiles(partial(self._before_edges, block), features))
-            features = _in_tiles(partial(self._after_edges, block), features + step(graph, local, weights))
-            features = self._balanced(features, graph)
-        energies = _in_tiles(self._read_out, features, width=1)[:, 0]
-        return energies.double() * self._scale + self.shift[numbers] + self._offset / max(graph.total_atoms, 1)
-
-    def _before_edges(self, block: Any, features: Tensor) -> Tensor:
-        return _add_scalars(block.norm_1(features), self._system)
-
-    @staticmethod
-    def _after_edges(block: Any, features: Tensor) -> Tensor:
-        return features + block.atom_wise(block.norm_2(features))
-
-    def _read_out(self, features: Tensor) -> Tensor:
-        return self.readout(self.backbone.norm(features)[:, 0])
-
-    def _balanced(self, features: Tensor, graph: Graph) -> Tensor:
-        """Make some scalar channels sum to the structure's charge, and others to its number of unpaired spins."""
-        backbone = self.backbone
-        charge_channels = slice(backbone.charge_channel_start, backbone.charge_channel_end)
-        spin_channels = slice(backbone.spin_channel_start, backbone.spin_channel_end)
-        features = self._shifted_to_total(features, graph, charge_channels, total=self._charge)
-        return self._shifted_to_total(features, graph, spin_channels, total=self._spin - 1)
-
-    def _shifted_to_total(self, features: Tensor, graph: Graph, channels: slice, total: int) -> Tensor:
-        """Shift these scalar channels of every atom alike, so that each sums to `total` over the atoms of all ranks."""
-        if channels.stop <= channels.start:
-            return features
-        sums = graph.sum(features[:, 0, channels].double().sum(dim=0))
-        excess = (sums - total) / max(graph.total_atoms, 1)
-        shift = nn.functional.pad(-excess.to(features.dtype), (channels.start, self._channels - channels.stop))
-        return _add_scalars(features, shift[None])
-
-    def _edge_weights(self, graph: Graph) -> Tensor | None:
-        """Return one for each edge that fairchem keeps and zero for the others, or None if it keeps all.
-
-        It keeps only the nearest `max_neighbors` senders of each receiver.
-        """
-        most = self.backbone.max_neighbors
-        if not 0 < most < graph.most_neighbours:
+    def isolated_energy(self, number: int, info: dict[str, Any]) -> float | None:
+        """Return the energy of one atom in open space from the makers' table, or None if the network gives it."""
+        if self._isolated_atoms is None:
             return None
-        squares = graph.vectors.detach().double().square().sum(dim=1)  # [edges], Å²
-        # The fraction is below one, so this sorts by receiver, and each receiver's edges by length.
-        order = (graph.receivers + squares / (2 * self.cutoff**2)).argsort()
-        # As in fairchem, the limit is set by the edge after the first `most`, or by the last if there are no more.
-        limiting_edges = torch.minimum(graph.edge_starts[:-1] + most, graph.edge_starts[1:] - 1)  # [owned]
-        limits = squares[order][limiting_edges] + _DEGENERACY
-        return (squares <= limits[graph.receivers]).to(graph.vectors.dtype)
+        by_charge = self._isolated_atoms.get(number, {})
+        energy = by_charge.get(state_in(info, self._dataset).charge, by_charge.get(None))
+        if energy is None:
+            warnings.warn(
+                "this model was not trained on lone atoms, and gpcalc has no table of the makers' with this one's "
+                "element and charge, so its energy means little",
+                stacklevel=1,
+            )
+        return energy
 
     def footprint(self, fused: bool) -> Footprint:
-        """Estimate the peak memory. The unit is one atom's features; the counts are rough."""
-        row = self._components * self._channels
-        blocks = len(self.backbone.blocks)
+        """Estimate the peak memory. With plain kernels the counts are rough."""
+        spec = self._stack.spec
+        blocks = len(list(self._stack.blocks))
+        if fused:
+            rows = ROWS_OF_A_BLOCK * blocks + ROWS_IN_USE
+            return Footprint(owned=rows * spec.width, ghost=(blocks + 3) * spec.width, edge=1)
+        # Autograd keeps about a dozen rows for each block's atoms and edges. On a grid, a row has all its points.
+        channels = max(spec.channels, spec.hidden_channels)
+        atom_row = math.prod(spec.grid_shape(spec.max_degree)) if spec.feed_forward == "grid" else spec.components
+        edge_row = math.prod(spec.grid_shape(spec.max_order)) if spec.activation == "s2" else spec.components
         return Footprint(
-            owned=(3 * blocks + 6) * row,  # the inputs of each block's three parts are kept, and a few are in use
-            ghost=(blocks + 3) * row,  # only the input of each block's edge step
-            edge=8 if fused else 12 * blocks * row,  # the fused form keeps no edge's messages
+            owned=12 * blocks * atom_row * channels,
+            ghost=(blocks + 3) * spec.width,
+            edge=12 * blocks * edge_row * channels,
         )
-
-
-def _add_scalars(features: Tensor, scalars: Tensor) -> Tensor:
-    """Add `scalars`, [atoms or 1, channels], to the first component."""
-    return torch.cat([features[:, :1] + scalars[:, None], features[:, 1:]], dim=1)
-
-
-def _in_tiles(function: Callable[[Tensor], Tensor], features: Tensor, width: int | None = None) -> Tensor:
-    """Apply a function of single atoms tile by tile, keeping only its input for the reverse pass.
-
-    It returns features again or, if `width` is given, [atoms, width].
-    """
-    if len(features) > 0:
-        return tiled(function, features, [], _ATOMS_PER_TILE)
-    # fairchem's layers take no empty input. A slice of the features keeps an empty rank's place in autograd.
-    if width is None:
-        return features
-    return features[:, 0, :width]

@@ -2,11 +2,12 @@
 
     start.py     start a pool, and have its ranks load the model
     rebuild.py   give each rank its atoms, unless it has them already
+    merge.py     give the ranks the merged experts for a structure, unless they have them already
     step.py      compute a structure's energy, forces and stress
     hessian.py   compute the Hessian, or its products with vectors
     advance.py   have the ranks make many steps of dynamics
 
 A job makes one request for each rank, passes them to `Client.ask`, and puts the replies together. A job that a user
 calls does this inside `Engine.run`, which replaces a failed pool and tries again. So the part inside `Engine.run` must
-be safe to repeat: it calls the rebuild job first, and keeps nothing from an attempt that failed.
+be safe to repeat: it calls the rebuild and merge jobs first, and keeps nothing from an attempt that failed.
 """

@@ -22,7 +22,7 @@ from gpcalc.pool.budget import Sizes
 from gpcalc.pool.client import Client
 from gpcalc.pool.engine import Engine
 from gpcalc.pool.evaluation import Evaluation
-from gpcalc.pool.jobs import rebuild, step
+from gpcalc.pool.jobs import merge, rebuild, step
 from gpcalc.pool.long_round import Listener
 from gpcalc.pool.point import Point
 from gpcalc.protocol.messages import Advance, Advanced, Place, Progress, Reached, Reply, Saving
@@ -85,6 +85,7 @@ class Journey:
             self._place(client)
         elif self.point.common.step >= last_step:
             return
+        merge.run(client, self._system.composition, info)
 
         seconds = min(deadline - time.monotonic(), _LONGEST_REQUEST)
         if self._attempts > 1:  # the engine counts failures until an attempt returns, so a long run must return soon

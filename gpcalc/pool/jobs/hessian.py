@@ -14,7 +14,7 @@ from gpcalc.domain.structure import Structure
 from gpcalc.errors import InputError, ModelError
 from gpcalc.pool.client import Client
 from gpcalc.pool.engine import Engine
-from gpcalc.pool.jobs import rebuild, step
+from gpcalc.pool.jobs import merge, rebuild, step
 from gpcalc.protocol.messages import HessianProducts
 
 _BATCH = 48  # directions in one request: they share a forward pass, and are all that a failed rank loses
@@ -80,6 +80,7 @@ def _attempt(client: Client, layout: Layout, structure: Structure, batch: np.nda
     """Send each rank its atoms' rows of one batch, and put the replies in the caller's order."""
     rebuild.run(client, layout)  # the pool may be a replacement
     info = client.declared_info(structure.info)
+    merge.run(client, layout.composition, info)
     requests = [
         HessianProducts(structure.positions.take(ids, axis=0), structure.cell, info, directions=batch[ids])
         for ids in layout.owned

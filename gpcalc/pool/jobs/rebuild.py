@@ -22,7 +22,6 @@ def run(client: Client, layout: Layout) -> None:
     client.layout = None  # if anything below fails, the ranks hold no lists that could be used
     client.moving = None
     reference = layout.reference
-    composition = reference.composition()
     requests = [
         Rebuild(
             ids=ids,
@@ -30,7 +29,7 @@ def run(client: Client, layout: Layout) -> None:
             positions=reference.positions.take(ids, axis=0),
             lattice=layout.lattice,
             origin=layout.origin,
-            composition=composition,
+            composition=layout.composition,
         )
         for ids in layout.owned
     ]

@@ -14,7 +14,8 @@ _LEAST_TIMEOUT = 10.0  # seconds; importing torch from a cold disk shows little 
 
 def run(source: ModelSource, settings: Settings, launcher: Launcher, report: Report) -> Client:
     """Return the client of a new pool, whose ranks are ready for a rebuild."""
-    pool = Pool(launcher, len(source.content))
+    shipment = source.shipment
+    pool = Pool(launcher, shipment.bytes_per_rank)
     shape = launcher.shape
     assert shape is not None
     report.take_shape(shape)
@@ -24,13 +25,13 @@ def run(source: ModelSource, settings: Settings, launcher: Launcher, report: Rep
             ranks=len(shape.devices),
             threads=shape.threads,
             device=device,
-            source=source,
+            source=shipment.for_ranks,
             settings=settings,
             mailboxes=pool.mailboxes,
         )
         for rank, device in enumerate(shape.devices)
     ]
-    client = Client(pool, settings, report)
+    client = Client(pool, settings, report, shipment.experts)
     try:
         replies = client.ask(requests, timed=False, least_timeout=_LEAST_TIMEOUT)
     except BaseException:

@@ -14,7 +14,7 @@ from gpcalc.pool.budget import Sizes
 from gpcalc.pool.client import Client
 from gpcalc.pool.engine import Engine
 from gpcalc.pool.evaluation import Evaluation
-from gpcalc.pool.jobs import rebuild
+from gpcalc.pool.jobs import merge, rebuild
 from gpcalc.pool.report import Report
 from gpcalc.protocol.messages import Reply, Step
 
@@ -47,6 +47,7 @@ def _attempt(client: Client, engine: Engine, structure: Structure) -> Evaluation
     rebuild.run(client, layout)
 
     info = client.declared_info(structure.info)
+    merge.run(client, layout.composition, info)
     requests = [Step(structure.positions.take(ids, axis=0), structure.cell, info) for ids in layout.owned]
     replies = client.ask(requests, timed=True)
 

@@ -15,8 +15,8 @@ from typing import NamedTuple, NoReturn
 from gpcalc.pool.launchers.environment import rank_environment
 from gpcalc.pool.launchers.network import Address, connect, give_up_after, interface_of
 from gpcalc.pool.launchers.process import RankProcess
-from gpcalc.pool.resources import allowed_cores, cores_by_rank
 from gpcalc.protocol.channel import Channel
+from gpcalc.runtime.resources import allowed_cores, cores_by_rank
 
 ROLES = ("control", "log", "keeper")  # of the three connections, in the order in which they are made
 _POLL = 0.1  # seconds between looks at the rank

@@ -12,9 +12,9 @@ from gpcalc.pool.launchers.base import Launcher, PoolShape, RankHandle, Vitals
 from gpcalc.pool.launchers.cluster_job import current_job
 from gpcalc.pool.launchers.environment import rank_environment
 from gpcalc.pool.launchers.process import RankProcess
-from gpcalc.pool.resources import choose_workers_and_threads, cores_by_rank
 from gpcalc.protocol.settings import Settings
 from gpcalc.runtime.mailboxes import Mailbox, mailboxes_suit
+from gpcalc.runtime.resources import choose_workers_and_threads, cores_by_rank
 
 
 class LocalRank(RankHandle):

@@ -15,9 +15,9 @@ from gpcalc.errors import InputError, WorkerError
 from gpcalc.pool.launchers.base import Launcher, PoolShape, RankHandle
 from gpcalc.pool.launchers.keeper import Invitation, keep_rank
 from gpcalc.pool.launchers.remote import RemoteRank, gather_ranks
-from gpcalc.pool.resources import MOST_DEFAULT_RANKS, usable_cores
 from gpcalc.protocol.settings import Settings
 from gpcalc.runtime.mailboxes import Mailbox
+from gpcalc.runtime.resources import MOST_DEFAULT_RANKS, usable_cores
 
 try:
     import ray

@@ -13,7 +13,7 @@ import psutil
 
 from gpcalc.pool.launchers.base import Vitals
 from gpcalc.pool.launchers.forks import ForkSafe
-from gpcalc.pool.resources import available_memory
+from gpcalc.runtime.resources import available_memory
 
 _EXIT_PATIENCE = 10  # seconds; only a process stuck in the kernel outlasts SIGKILL
 _FOLDER_OF_PACKAGE = Path(__file__).parents[3]  # the one from which `import gpcalc` works

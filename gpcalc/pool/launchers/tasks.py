@@ -19,8 +19,8 @@ from gpcalc.pool.launchers.cluster_job import ClusterJob
 from gpcalc.pool.launchers.forks import ForkSafe
 from gpcalc.pool.launchers.keeper import HostCores, Invitation, keep_rank
 from gpcalc.pool.launchers.network import HANDSHAKE_PATIENCE, Call, accept, connect, give_up_after
-from gpcalc.pool.resources import usable_cores
 from gpcalc.protocol.channel import Channel
+from gpcalc.runtime.resources import usable_cores
 
 _RETRY = 0.1  # seconds between calls to a first task that does not listen yet
 _DISMISSAL = "the script has ended"

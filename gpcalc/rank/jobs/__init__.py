@@ -2,6 +2,7 @@
 
     start.py     join the other ranks, load the model, and make the evaluator
     rebuild.py   take over some atoms, and find their neighbours
+    merge.py     take the weights of a mixture of experts for one structure
     step.py      compute energies, forces and virials
     hessian.py   multiply the Hessian by some directions
     advance.py   take over some atoms with their momenta, and move them for many steps
@@ -13,14 +14,16 @@ a row in `JOBS`.
 from collections.abc import Callable
 from typing import Any
 
-from gpcalc.protocol.messages import Advance, HessianProducts, Place, Rebuild, Refused, Start, Step
-from gpcalc.rank.jobs import advance, hessian, rebuild, start, step
+from gpcalc.protocol.messages import Advance, HessianProducts, Merge, Place, Rebuild, Refused, Route, Start, Step
+from gpcalc.rank.jobs import advance, hessian, merge, rebuild, start, step
 from gpcalc.rank.refusal import Refusal
 from gpcalc.rank.state import RankState
 
 JOBS: dict[type, Callable[[RankState, Any], object]] = {
     Start: start.run,
     Rebuild: rebuild.run,
+    Route: merge.route,
+    Merge: merge.run,
     Step: step.run,
     HessianProducts: hessian.run,
     Place: advance.place,

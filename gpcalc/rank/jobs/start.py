@@ -45,6 +45,7 @@ def run(state: RankState, request: Start) -> Ready:
 
     gpu = _join_gpus(state, device)
     evaluator = state.evaluator
+    evaluator.workspace.free_memory = devices.share_of_free_memory(device, state.link)
     return Ready(
         cutoff=evaluator.cutoff,
         elements=evaluator.elements,
@@ -83,6 +84,7 @@ def _make_evaluator(state: RankState, request: Start, dtype: torch.dtype, device
         workspace=workspace,
         rank=request.rank,
     )
+    state.model = model.model
     terms: list[Term] = [model]
     parameters = resolve_dispersion(settings.dispersion)
     if parameters is not None:
