@@ -5,14 +5,13 @@ the whole structure's composition, charge and spin, and on the data set. So the 
 from the file, and the ranks never hold the experts.
 """
 
-import contextlib
 import re
 from typing import Any
 
 import numpy as np
 
 from gpcalc.catalogue.fairchem import WEIGHTS
-from gpcalc.catalogue.mapped import MappedFile
+from gpcalc.catalogue.mapped import MappedFile, reading
 
 _MIXTURE = re.compile(r"(module\.)*(backbone\..*\.weights)")
 _COLUMNS_AT_ONCE = 1 << 15  # so that what is converted to another dtype stays small
@@ -40,8 +39,10 @@ class Experts:
         wanted = shares.tobytes() + dtype.encode()
         key, weights = self._last
         if key != wanted:
-            with contextlib.nullcontext() if self._file is None else self._file.reading():
-                weights = {name: _weighted_sum(stack, shares.astype(dtype)) for name, stack in self._stacks.items()}
+            weights = {}
+            for name, stack in self._stacks.items():
+                with reading(self._file):
+                    weights[name] = _weighted_sum(stack, shares.astype(dtype))
             self._last = (wanted, weights)
         return weights
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from gpcalc.catalogue.converted import array_from
+from gpcalc.catalogue.mapped import MappedFile, reading
 from gpcalc.catalogue.record import Record
 from gpcalc.catalogue.unpickle import InertUnpickler, Storage
 from gpcalc.catalogue.view_file import ViewFile
@@ -27,11 +28,11 @@ _MEMBER_HEAD = struct.Struct("<26xHH")  # in a zip archive; it ends with the len
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")  # how OmegaConf writes a value that stands elsewhere in the configuration
 
 
-def read_fairchem(content: bytes | memoryview) -> dict[str, Any]:
+def read_fairchem(content: bytes | memoryview, file: MappedFile | None = None) -> dict[str, Any]:
     """Return the file's contents. It runs no code from the file, and checks the checksum of each array."""
     try:
         with zipfile.ZipFile(ViewFile(content)) as archive:
-            reader = _Reader(archive, memoryview(content))
+            reader = _Reader(archive, memoryview(content), file)
             checkpoint = reader.load()
             return {name: reader.plain(checkpoint.state[name]) for name in _FIELDS}
     except Exception as error:  # damaged bytes can fail in any way
@@ -49,9 +50,10 @@ class _Tensor:
 
 
 class _Reader(InertUnpickler):
-    def __init__(self, archive: zipfile.ZipFile, content: memoryview) -> None:
+    def __init__(self, archive: zipfile.ZipFile, content: memoryview, file: MappedFile | None) -> None:
         super().__init__(archive)
         self._content = content
+        self._file = file
         self._storages: dict[Storage, np.ndarray] = {}
 
     def tensor(self, storage: Storage, offset: int, shape: tuple, strides: tuple) -> _Tensor:
@@ -88,7 +90,9 @@ class _Reader(InertUnpickler):
         start = entry.header_offset + _MEMBER_HEAD.size
         start += sum(_MEMBER_HEAD.unpack_from(self._content, entry.header_offset))
         view = self._content[start : start + entry.file_size]
-        if zlib.crc32(view) != entry.CRC:
+        with reading(self._file):
+            checksum = zlib.crc32(view)
+        if checksum != entry.CRC:
             raise zipfile.BadZipFile(f"the checksum of {member} is wrong")
         return view
 

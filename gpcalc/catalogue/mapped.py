@@ -47,3 +47,8 @@ class MappedFile:
             f"{self._path} has changed since this calculator opened it, and its weights as they were then are gone. "
             "Make a new calculator to use the new ones."
         )
+
+
+def reading(file: MappedFile | None) -> contextlib.AbstractContextManager:
+    """`file.reading()`, or for bytes that are not mapped, a context that does nothing."""
+    return contextlib.nullcontext() if file is None else file.reading()

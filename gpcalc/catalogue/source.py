@@ -25,7 +25,7 @@ from gpcalc.catalogue.converted import contents_in_place, converted_header
 from gpcalc.catalogue.entries import ENTRIES, Entry, find_entry
 from gpcalc.catalogue.experts import Experts, take_experts
 from gpcalc.catalogue.fetch import fetch, locate
-from gpcalc.catalogue.mapped import MappedFile
+from gpcalc.catalogue.mapped import MappedFile, reading
 from gpcalc.catalogue.recognise import CONVERTED, recognise
 from gpcalc.errors import InputError, ModelError, warn
 from gpcalc.runtime.cache import read_entry
@@ -64,8 +64,11 @@ class ModelSource:
 
     @cached_property
     def sha256(self) -> str:
-        with self.reading():
-            return hashlib.sha256(self.content).hexdigest()
+        checksum = hashlib.sha256()
+        for start in range(0, len(self.content), _WORTH_MAPPING):  # so that few of a mapped file's pages are held
+            with reading(self.file):
+                checksum.update(memoryview(self.content)[start : start + _WORTH_MAPPING])
+        return checksum.hexdigest()
 
     @cached_property
     def entry(self) -> Entry | None:
@@ -84,8 +87,10 @@ class ModelSource:
         if self.is_module or _family_of(self.content) != fairchem.FAMILY:
             return Shipment(self, experts=None, bytes_per_rank=len(self.content))
         was_converted = recognise(self.content) == CONVERTED
-        with self.reading(), naming(self.name):
-            contents = contents_in_place(self.content) if was_converted else fairchem.read_fairchem(self.content)
+        with reading(self.file), naming(self.name):
+            contents = (
+                contents_in_place(self.content) if was_converted else fairchem.read_fairchem(self.content, self.file)
+            )
             experts = take_experts(contents, self.file)
             contents = copy.deepcopy(contents)  # so that nothing else is a view of the file
             if self.table is not None:
@@ -94,10 +99,6 @@ class ModelSource:
         size += 0 if experts is None else experts.merged_bytes
         checkpoint = Checkpoint(self.name, fairchem.FAMILY, contents, was_converted, self.entry is not None)
         return Shipment(checkpoint, experts, size)
-
-    def reading(self) -> contextlib.AbstractContextManager:
-        """The context in which `content` may be read. It raises a `ModelError` if a mapped file has changed."""
-        return contextlib.nullcontext() if self.file is None else self.file.reading()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ModelSource) and self._identity == other._identity
@@ -108,7 +109,7 @@ class ModelSource:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
         """Pickle without a copy where possible, so that all ranks' messages share the bytes."""
-        with self.reading():
+        with reading(self.file):
             in_place = int(protocol) >= _FIRST_PROTOCOL_WITH_BUFFERS
             content = pickle.PickleBuffer(self.content) if in_place else bytes(self.content)
         return ModelSource, (self.name, content, self.is_module, self.table)

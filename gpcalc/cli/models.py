@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gpcalc.catalogue.entries import ENTRIES, find_entry
 from gpcalc.catalogue.isolated_atoms import table_beside
+from gpcalc.catalogue.mapped import reading
 from gpcalc.catalogue.source import nearest_names, resolve_model
 from gpcalc.cli import options
 from gpcalc.errors import InputError, ModelError
@@ -59,7 +60,7 @@ def _fetch(args: argparse.Namespace) -> None:
         place = "ready"
         if args.to:
             args.to.mkdir(parents=True, exist_ok=True)
-            with replacing(args.to / entry.filename) as partial, source.reading():
+            with replacing(args.to / entry.filename) as partial, reading(source.file):
                 partial.write_bytes(source.content)
             if source.table is not None:
                 with replacing(table_beside(args.to / entry.filename)) as partial:

@@ -6,7 +6,6 @@ matrices are larger than a core's own caches, so each panel is fetched while the
 """
 
 import math
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -14,18 +13,11 @@ import numpy as np
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable, channel_runs
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.programs.stages import Blend, Product
-from gpcalc.runtime.alignment import CACHE_LINE
 
-TUNE = eval(os.environ.get("TUNE", "{}"))
-_UNROLLED = TUNE.get("unroll", 4)  # steps down the panel in one turn of the innermost loop
-_STEPS_AHEAD = TUNE.get("ahead", 8)  # so early the panel's weights are fetched into the first cache
-
-
-class Block(NamedTuple):
-    """The sums that the registers hold."""
-
-    rows: int
-    vectors: int
+CHUNK = 48  # rows, which share one pass over the weights; with more, their fields outgrow the second cache
+_BLOCK = 6  # rows
+_UNROLLED = 4  # steps down the panel in one turn of the innermost loop
+_STEPS_AHEAD = 4  # so early the panel's weights are fetched into the first cache
 
 
 class Rows(NamedTuple):
@@ -41,12 +33,14 @@ class Weights(NamedTuple):
     next_panels: Pointer  # those of the product that follows
 
 
-def block_for(target: Target) -> Block:
-    return Block(*TUNE.get("block", (12, 2))) if target.roomy else Block(6, 2)
+def _panel_width(target: Target, dtype: str) -> int:
+    """A block's sums fill three quarters of the registers."""
+    vectors = 4 if target.roomy else 2
+    return vectors * target.vector_bytes // np.dtype(dtype).itemsize
 
 
 def panels_shape(depth: int, columns: int, target: Target, dtype: str) -> tuple[int, int, int]:
-    panel_width = block_for(target).vectors * target.vector_bytes // np.dtype(dtype).itemsize
+    panel_width = _panel_width(target, dtype)
     return math.ceil(columns / panel_width), depth, panel_width
 
 
@@ -59,10 +53,10 @@ def cut_into_panels(matrix: np.ndarray, panels: np.ndarray) -> None:
 
 
 def write_product(
-    code: Function, block: Block, product: Product, source: Rows, target: Rows, weights: Weights, count: Value
+    code: Function, cpu: Target, product: Product, source: Rows, target: Rows, weights: Weights, count: Value
 ) -> None:
     """It takes whole blocks of rows. What the rows past `count` hold does not matter, but they must exist."""
-    panel_width = block.vectors * code.lanes
+    panel_width = _panel_width(cpu, code.dtype)
     panel_size = product.depth * panel_width
     for start, stop, columns in channel_runs(product.columns, panel_width):
         with code.loop(start, stop, panel_width) as column:
@@ -70,10 +64,10 @@ def write_product(
             bias = None if weights.bias is None else weights.bias + column
             is_last = column + panel_width + 1 > product.columns
             upcoming = Variable(is_last.select(weights.next_panels.address, (panel + panel_size).address))
-            with code.loop(0, product.lines) as line, code.loop(0, count, block.rows) as row:
+            with code.loop(0, product.lines) as line, code.loop(0, count, _BLOCK) as row:
                 inputs = source.first + (row * source.stride + line * product.depth)
                 outputs = target.first + (row * target.stride + line * product.columns + column)
-                sums = _first_sums(code, block, Rows(outputs, target.stride), columns, bias, product.adds)
+                sums = _first_sums(code, Rows(outputs, target.stride), columns, bias, product.adds)
                 _add_products(code, sums, Rows(inputs, source.stride), panel, panel_width, product.depth, upcoming)
                 for index, row_sums in enumerate(sums):
                     for first, running in zip(range(0, columns, code.lanes), row_sums, strict=True):
@@ -81,15 +75,11 @@ def write_product(
                         outputs.store(index * target.stride + first, running.get().resize(lanes))
 
 
-def _first_sums(
-    code: Function, block: Block, outputs: Rows, columns: int, bias: Pointer | None, adds: bool
-) -> list[list[Variable]]:
+def _first_sums(code: Function, outputs: Rows, columns: int, bias: Pointer | None, adds: bool) -> list[list[Variable]]:
     """[row][vector]. They start from the bias, and from the outputs if the product adds to those."""
     sums = []
-    for row in range(block.rows):
+    for row in range(_BLOCK):
         row_outputs = outputs.first + row * outputs.stride
-        if TUNE.get("pfc", 1):
-            row_outputs.prefetch(columns)
         row_sums = []
         for first in range(0, columns, code.lanes):
             lanes = min(code.lanes, columns - first)
@@ -111,17 +101,16 @@ def _add_products(
     upcoming: Variable,
 ) -> None:
     """Run down the panel. Each turn also asks for a little more of the next panel, from the address `upcoming` on."""
+    share = _UNROLLED * panel_width * code.real_bytes * _BLOCK // CHUNK  # bytes; a whole chunk then asks for all of it
     for start, stop, steps in channel_runs(depth, _UNROLLED):
         with code.loop(start, stop, steps) as first_step:
-            if lines := TUNE.get("next", 1):
-                code.pointer_at(upcoming.get(), "i8").prefetch(lines * CACHE_LINE, level=2)
-                upcoming.set(upcoming.get() + lines * CACHE_LINE)
+            code.pointer_at(upcoming.get(), "i8").prefetch(share, level=2)
+            upcoming.set(upcoming.get() + share)
             first_weights = panel + first_step * panel_width
             first_inputs = inputs.first + first_step
             for step in range(steps):
                 weights = first_weights + step * panel_width
-                if _STEPS_AHEAD:
-                    (weights + _STEPS_AHEAD * panel_width).prefetch(panel_width)
+                (weights + _STEPS_AHEAD * panel_width).prefetch(panel_width)
                 factors = [weights.load(vector * code.lanes, code.lanes) for vector in range(len(sums[0]))]
                 for row, row_sums in enumerate(sums):
                     value = code.broadcast(first_inputs.load(row * inputs.stride + step), code.lanes)

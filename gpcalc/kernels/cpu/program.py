@@ -10,7 +10,7 @@ from functools import partial
 from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable, channel_runs
 from gpcalc.kernels.cpu.printer import Printer
-from gpcalc.kernels.cpu.product import TUNE, Rows, Weights, block_for, panels_shape, write_blend, write_product
+from gpcalc.kernels.cpu.product import CHUNK, Rows, Weights, panels_shape, write_blend, write_product
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import Expr
 from gpcalc.kernels.programs.scratch import scratch_layout
@@ -29,10 +29,6 @@ from gpcalc.kernels.programs.stages import (
 from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE
 from gpcalc.runtime.alignment import CACHE_LINE
 
-# The rows of a chunk. Each is a multiple of the rows of a product's block.
-_EDGES_PER_CHUNK = TUNE.get("chunk", 96)
-_ATOMS_PER_CHUNK = 24
-
 
 def argument_name(matrix: Matrix) -> str:
     return f"{matrix.name}_transposed" if matrix.transposed else matrix.name
@@ -46,6 +42,11 @@ def generate_program(code: Function, target: Target, program: Program) -> None:
     _ProgramKernel(code, target, program).write()
 
 
+def _is_far_away(field: Field) -> bool:
+    """Whether its rows are seldom in the core's own caches, and so are worth fetching ahead."""
+    return field.home in (Home.ROW, Home.SENDER) and not field.scalars
+
+
 class _ProgramKernel:
     _first: Value  # the first row of the current chunk
     _count: Value  # of its rows
@@ -54,9 +55,8 @@ class _ProgramKernel:
         self._code = code
         self._target = target
         self._program = program
-        self._chunk = _EDGES_PER_CHUNK if program.over_edges else _ATOMS_PER_CHUNK
         self._layout = scratch_layout(program, CACHE_LINE // code.real_bytes)
-        code.signature.need_scratch(self._chunk * self._layout.reals_per_row, per_edge=0)
+        code.signature.need_scratch(CHUNK * self._layout.reals_per_row, per_edge=0)
         self._scratch = code.array("scratch", "scratch_size")
         self._arrays = {name: self._declare(field) for name, field in program.fields.items()}
         self._products = [stage for stage in program.stages if isinstance(stage, Product)]
@@ -67,13 +67,13 @@ class _ProgramKernel:
             self._sender_numbers = code.array("sender_numbers", "edges", dtype="int32")
             self._senders = code.array("senders", "edges", dtype="int32")
             self._sum_rows = code.array("sum_rows", "edges", dtype="int32")
-            self._receivers = Pointer(code, code.stack_slot(f"[{self._chunk} x i64]"), "i64")  # of the chunk's edges
+            self._receivers = Pointer(code, code.stack_slot(f"[{CHUNK} x i64]"), "i64")  # of the chunk's edges
 
     def _declare(self, field: Field) -> Pointer:
         code = self._code
         match field.home:
             case Home.SCRATCH:
-                return self._scratch + self._chunk * self._layout.starts[field.name]
+                return self._scratch + CHUNK * self._layout.starts[field.name]
             case Home.ROW if self._program.over_edges:
                 return code.array(field.name, "edges", field.width)
             case Home.ROW | Home.RECEIVER:
@@ -106,8 +106,8 @@ class _ProgramKernel:
         if self._program.over_edges:
             start = self._edge_starts.load(0)
             stop = self._edge_starts.load(code.count)
-        with code.loop(start, stop, self._chunk) as self._first:
-            self._count = (stop - self._first).at_most(self._chunk)
+        with code.loop(start, stop, CHUNK) as self._first:
+            self._count = (stop - self._first).at_most(CHUNK)
             if self._program.over_edges:
                 self._find_receivers(receiver)
             for stage in self._program.stages:
@@ -139,7 +139,7 @@ class _ProgramKernel:
         )
         source = self._rows(product.source)
         target = self._rows(product.target)
-        write_product(self._code, block_for(self._target), product, source, target, weights, self._count)
+        write_product(self._code, self._target, product, source, target, weights, self._count)
 
     def _row_of(self, field: Field, row: Value) -> Pointer:
         """Where a field's values begin, for one row of the chunk."""
@@ -167,11 +167,16 @@ class _ProgramKernel:
         fields = self._program.fields
         with code.loop(0, self._count) as row:
             rows = {name: self._row_of(fields[name], row) for name in fields_read(formula) + fields_written(formula)}
+            next_row = (row + 1).at_most(self._count - 1)
+            next_rows = {name: self._row_of(fields[name], next_row) for name in rows if _is_far_away(fields[name])}
             totals: dict[Expr, Value] = {}  # of the scalars that it writes
             for start, stop, lanes in channel_runs(formula.channels, code.lanes):
                 scalars = [cell for cell in formula.results if fields[cell.kind].scalars]
                 sums = {cell: Variable(code.constant(0, code.real, lanes)) for cell in scalars}
                 with code.loop(start, stop, lanes) as channel:
+                    for cell in [*formula.inputs, *formula.results]:
+                        if cell.kind in next_rows:
+                            (next_rows[cell.kind] + channel + cell.index).prefetch(1)
                     self._write_channels(formula, rows, channel, lanes, sums)
                 for cell, running in sums.items():
                     value = running.get() if lanes == 1 else running.get().lane_sum()
