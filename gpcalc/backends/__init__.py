@@ -13,7 +13,8 @@ A plan is written by these, from the outside in:
 - `interaction.py`: one block, with its halo exchange, and the readout.
 - `sequence.py`: the forward and reverse actions of a sequence of node operations.
 - `derived.py`: the actions of any node operation, from its plain definition.
-- `escn.py`: the passes of UMA and eSEN, from row programs. `escn_weights.py` gives those their weights.
+- `escn.py`: the passes of UMA and eSEN, from the actions of `escn_actions.py`. Those are row programs, whose weights
+  come from `escn_weights.py` and `escn_tables.py`.
 - `writer.py`, `chores.py` and `balance.py`: the small entries between the layers.
 - `placement.py`: gives the finished plan its memory.
 

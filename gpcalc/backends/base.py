@@ -115,6 +115,8 @@ class PairKernels(NamedTuple):
 class Backend(Protocol):
     """Everything that differs between kinds of device."""
 
+    programs_read_tables: bool  # if not, they compute their radial networks, which is as fast on a GPU
+
     def linear(self, linear: Linear, add_to_outputs: bool = False, add_to_gradient: bool = False) -> TileOperation:
         """A linear map. Its actions can add to their results instead of filling them."""
 

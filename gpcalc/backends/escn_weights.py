@@ -6,6 +6,7 @@ A program's matrices are [inputs, outputs], which is the transpose of torch's.
 import torch
 from torch import Tensor, nn
 
+from gpcalc.backends.escn_tables import RadialTable
 from gpcalc.kernels.ops.escn.spec import EscnSpec
 from gpcalc.nn.escn.atomwise import GridFeedForward, LinearByDegree, Norm
 from gpcalc.nn.escn.edges import EdgeEncoder
@@ -20,20 +21,20 @@ def linear_layers(perceptron: nn.Sequential) -> list[nn.Linear]:
     return [layer for layer in perceptron if isinstance(layer, nn.Linear)]
 
 
-def embedding_weights(stack: EscnStack) -> Weights:
-    spec = stack.spec
-    return _radial(stack.encoder, stack.embedding.radial, widths=[(spec.max_degree + 1) * spec.channels])
+def embedding_weights(stack: EscnStack, table: RadialTable | None) -> Weights:
+    widths = [(stack.spec.max_degree + 1) * stack.spec.channels]
+    return _radial(stack.encoder, stack.embedding.radial, widths) if table is None else _tabulated(table, widths)
 
 
 def norm_weights(norm: Norm, added_scalars: Tensor | float = 0.0) -> Weights:
     return {"norm_gain": norm.gain.flatten(), "norm_bias": norm.bias + added_scalars}
 
 
-def message_weights(encoder: EdgeEncoder, messages: Messages) -> Weights:
+def message_weights(encoder: EdgeEncoder, messages: Messages, table: RadialTable | None) -> Weights:
     """Those of the programs `messages` and `convolved_sums`."""
     spec = encoder.spec
     widths = [len(spec.degrees(order)) * 2 * spec.channels for order in range(spec.max_order + 1)]
-    weights = _radial(encoder, messages.radial, widths)
+    weights = _radial(encoder, messages.radial, widths) if table is None else _tabulated(table, widths)
     weights |= _first_convolution(messages.first) | _second_convolution(spec, messages.second)
     return weights if messages.grid is None else weights | _grid(messages.grid)
 
@@ -90,6 +91,12 @@ def _radial(encoder: EdgeEncoder, radial: nn.Sequential, widths: list[int]) -> W
     for order, (matrix, bias) in enumerate(zip(last.weight.split(widths), last.bias.split(widths), strict=True)):
         weights |= {f"radial_{order}": matrix.T, f"radial_{order}_bias": bias}
     return weights
+
+
+def _tabulated(table: RadialTable, widths: list[int]) -> Weights:
+    weights = table._asdict()
+    parts = weights.pop("controls").split(widths, dim=1)
+    return weights | {f"radial_{order}_table": part for order, part in enumerate(parts)}
 
 
 def _first_convolution(convolution: So2Convolution) -> Weights:

@@ -122,6 +122,7 @@ def apply(function: str, argument: Expr) -> Expr:
 # Each function's derivative, in terms of its result.
 _SLOPES = {
     "exp": lambda result: result,
+    "floor": lambda result: ZERO,
     "log": lambda result: apply("exp", -1.0 * result),
     "reciprocal": lambda result: -1.0 * result * result,
     "saturate": lambda result: ONE,  # clamps to [0, 1], for a step whose own slope vanishes at both ends

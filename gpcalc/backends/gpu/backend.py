@@ -34,6 +34,8 @@ from gpcalc.nn.equivariant.radial import RadialNetwork
 class GpuBackend:
     """Each method is described in the protocol."""
 
+    programs_read_tables = False
+
     def linear(self, linear: Linear, add_to_outputs: bool = False, add_to_gradient: bool = False) -> TileOperation:
         return GpuLinear(linear, add_to_outputs, add_to_gradient)
 

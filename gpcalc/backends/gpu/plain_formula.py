@@ -28,7 +28,8 @@ def run_formula(program: Program, formula: Formula, count: int, arrays: dict[str
 
     def columns(cell: Expr) -> Tensor:
         field = program.fields[cell.kind]
-        return arrays[field.name].narrow(-1, cell.index, 1 if field.scalars else formula.channels)
+        array = arrays[field.name].flatten(0, 1) if field.home is Home.TILE else arrays[field.name]
+        return array.narrow(-1, cell.index, 1 if field.scalars else formula.channels)
 
     values: dict[Expr, Tensor] = {}
     for node in walk(formula.results.values()):
@@ -64,6 +65,7 @@ def _indices(program: Program, count: int, arrays: dict[str, Tensor]) -> dict[Ho
     return {
         Home.SCRATCH: torch.arange(count, device=device),
         Home.ROW: edges,
+        Home.TILE: edges - arrays["start_of_edges"],
         Home.SENDER: arrays["senders"][edges].long(),
         Home.RECEIVER: receivers,
         Home.SENDER_ELEMENT: arrays["sender_numbers"][edges].long(),

@@ -68,8 +68,10 @@ class GpuPrograms:
             return launches
 
         starts = given.pop("edge_starts")[tile.rows.start : tile.rows.stop + 1]
-        arrays |= given | {field.name: tile.of(given[field.name]) for field in program.fields_in([Home.RECEIVER])}
-        arrays |= {"receiver_numbers": tile.of(given["numbers"]), "end_of_edges": starts[-1:]}
+        by_receiver = program.fields_in([Home.RECEIVER, Home.TILE])
+        arrays |= given | {field.name: tile.of(given[field.name]) for field in by_receiver}
+        arrays |= {"start_of_edges": starts[:1], "end_of_edges": starts[-1:]}
+        arrays["receiver_numbers"] = tile.of(given["numbers"])
         for offsets in tiles(range(edge_bounds[tile.rows.stop] - edge_bounds[tile.rows.start]), chunk):
             count = offsets.stop - offsets.start
             edges, receivers = places[:, :count]
@@ -103,8 +105,10 @@ class GpuPrograms:
         room = int(bounds[-1])
         arrays = {}
         for seed, field in enumerate(program.fields_in(ARGUMENT_HOMES)):
-            rows = room if program.over_edges and field.home is Home.ROW else atoms
-            arrays[field.name] = sample(like, rows, field.width, seed=seed)
+            shape = [room if program.over_edges and field.home is Home.ROW else atoms]
+            if field.home is Home.TILE:
+                shape.append(max(_TRIAL_DEGREES))
+            arrays[field.name] = sample(like, *shape, field.width, seed=seed)
         indices: dict[str, np.ndarray] = {"places": np.zeros((2, room), np.int64)}
         if program.over_edges:
             senders = np.resize(np.array([2, 1, 2, 0], np.int32), room)

@@ -18,7 +18,7 @@ from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE, TileBuffer
 from gpcalc.nn.recompute import tiles
 
 TILE = 16384  # atoms whose wide rows exist at once
-_TILE_FOR_EDGES = 2048  # atoms; their sums are far wider still
+_TILE_FOR_EDGES = 512  # atoms; their sums, and the values of their edges, are far wider still
 _PLAIN_TILE = 256  # atoms; plain forms keep every term of a contraction, or a matrix for each atom
 _ALIGNMENT = 256  # bytes
 

@@ -79,6 +79,8 @@ class Printer:
                 return first.at_least(0).at_most(1)
             case "step":
                 return (first > 0).select(code.constant(1, code.real, first.lanes), 0)
+            case "floor":
+                return code.call("floor", first)
             case "log":  # only a rare readout has it, so the C library's will do
                 return code.call("log", first)
             case "exp":

@@ -44,7 +44,7 @@ def generate_program(code: Function, target: Target, program: Program) -> None:
 
 def _is_far_away(field: Field) -> bool:
     """Whether its rows are seldom in the core's own caches, and so are worth fetching ahead."""
-    return field.home in (Home.ROW, Home.SENDER) and not field.scalars
+    return field.home in (Home.ROW, Home.TILE, Home.SENDER, Home.TABLE) and not field.scalars
 
 
 class _ProgramKernel:
@@ -61,6 +61,8 @@ class _ProgramKernel:
         self._arrays = {name: self._declare(field) for name, field in program.fields.items()}
         self._products = [stage for stage in program.stages if isinstance(stage, Product)]
         self._declare_weights()
+        if program.fields_in([Home.TABLE]):
+            self._table_rows = code.size("table_rows")
         if program.over_edges:
             self._edge_starts = code.array("edge_starts", ROWS_AND_ONE, dtype="int64")
             self._receiver_numbers = code.array("receiver_numbers", ROWS, dtype="int64")
@@ -78,10 +80,15 @@ class _ProgramKernel:
                 return code.array(field.name, "edges", field.width)
             case Home.ROW | Home.RECEIVER:
                 return code.array(field.name, ROWS, field.width)
+            case Home.TILE:
+                return code.array(field.name, ROWS, "most_edges", field.width)
             case Home.SENDER:
                 return code.array(field.name, f"rows_of_{field.name}", field.width)
             case Home.WEIGHTS:
                 return code.array(field.name, field.width)
+            case Home.TABLE:
+                assert field.rows is not None
+                return code.array(field.name, "table_rows", field.width // field.rows.count)
         return code.array(field.name, ATOMIC_NUMBERS, field.width)
 
     def _declare_weights(self) -> None:
@@ -151,6 +158,10 @@ class _ProgramKernel:
                 return array + row * self._layout.strides[field.name]
             case Home.ROW:
                 index = self._first + row
+            case Home.TILE:
+                index = self._first + row - self._edge_starts.load(0)
+            case Home.TABLE:
+                return self._in_table(field, row)
             case Home.SENDER:
                 indices = self._sum_rows if field.name in self._program.written else self._senders
                 index = indices.load(self._first + row).to_index()
@@ -161,6 +172,14 @@ class _ProgramKernel:
             case Home.RECEIVER_ELEMENT:
                 index = self._receiver_numbers.load(self._receivers.load(row))
         return array + index * field.width
+
+    def _in_table(self, field: Field, row: Value) -> Pointer:
+        """The rows stay inside the table whatever the program has chosen, NaN included."""
+        assert field.rows is not None
+        chooser, column, count = field.rows
+        chosen = self._row_of(self._program.fields[chooser], row).load(column)
+        first = chosen.at_least(0).at_most((self._table_rows - count).to(self._code.real))
+        return self._arrays[field.name] + first.to_index() * (field.width // count)
 
     def _write_formula(self, formula: Formula) -> None:
         code = self._code

@@ -63,7 +63,8 @@ def _find_edges(code: Source, channels: int) -> None:
     """In the source it defines `edge` and `receiver`, beside what `Source.tile` does."""
     code.array("edges", ROWS, dtype="int64")  # consecutive
     code.array("receivers", ROWS, dtype="int64")  # of those edges, counted from the tile's first
-    code.array("end_of_edges", 1, dtype="int64")  # of the tile
+    code.array("start_of_edges", 1, dtype="int64")  # of the tile
+    code.array("end_of_edges", 1, dtype="int64")
     code.array("senders", "all_edges", dtype="int32")
     code.array("sender_numbers", "all_edges", dtype="int32")
     code.array("receiver_numbers", "all_receivers", dtype="int64")
@@ -88,6 +89,9 @@ def _row_of(code: Source, program: Program, field: Field) -> str:
         case Home.ROW:
             code.array(field.name, "all_edges" if program.over_edges else ROWS, width)
             index = "edge" if program.over_edges else "row"
+        case Home.TILE:
+            code.array(field.name, "tile_receivers", "most_edges", width)
+            index = "(edge - tl.load(start_of_edges))"
         case Home.SENDER:
             code.array(field.name, "all_senders", width)
             index = "tl.load(senders + edge).to(tl.int64)"

@@ -15,15 +15,17 @@ class Home(enum.Enum):
 
     SCRATCH = enum.auto()  # in the program's own memory, for a few rows at a time
     ROW = enum.auto()  # in an argument, which has a row for each of the program's
+    TILE = enum.auto()  # in an argument that has room for the edges of one tile of receivers, and begins with its first
     SENDER = enum.auto()  # in an argument, in the row of the edge's sender
     RECEIVER = enum.auto()
     WEIGHTS = enum.auto()  # among the weights, and the same for all rows
     SENDER_ELEMENT = enum.auto()  # among the weights, in a table by atomic number
     RECEIVER_ELEMENT = enum.auto()
+    TABLE = enum.auto()  # among the weights, in rows that the program chooses; only the CPU's printer has these
 
 
-ARGUMENT_HOMES = (Home.ROW, Home.SENDER, Home.RECEIVER)
-WEIGHT_HOMES = (Home.WEIGHTS, Home.SENDER_ELEMENT, Home.RECEIVER_ELEMENT)
+ARGUMENT_HOMES = (Home.ROW, Home.TILE, Home.SENDER, Home.RECEIVER)
+WEIGHT_HOMES = (Home.WEIGHTS, Home.SENDER_ELEMENT, Home.RECEIVER_ELEMENT, Home.TABLE)
 
 
 class Span(NamedTuple):
@@ -38,6 +40,14 @@ class Span(NamedTuple):
         return slice(self.start, self.start + self.width)
 
 
+class TableRows(NamedTuple):
+    """The consecutive rows of a table that make up a field. A formula that reads them must read `chooser` too."""
+
+    chooser: str  # a field of scalars
+    column: int  # of it, which holds the number of the first row
+    count: int
+
+
 @dataclass(frozen=True)
 class Field:
     """`width` reals for each row.
@@ -50,6 +60,7 @@ class Field:
     width: int
     home: Home
     scalars: bool = False
+    rows: TableRows | None = None  # if its home is a table
 
     def __getitem__(self, column: int) -> Expr:
         assert 0 <= column < self.width
@@ -141,9 +152,9 @@ class Program:
         """The names of the fields that it writes."""
         return {name for stage in self.stages for name in fields_written(stage)}
 
-    def keeping(self, names: Collection[str]) -> "Program":
+    def keeping(self, names: Collection[str], home: Home = Home.ROW) -> "Program":
         """The same program, which leaves these scratch fields in arguments. Only formulas may use them."""
-        kept = {name: replace(self.fields[name], home=Home.ROW) for name in names}
+        kept = {name: replace(self.fields[name], home=home) for name in names}
         return replace(self, fields=self.fields | kept)
 
     def __repr__(self) -> str:

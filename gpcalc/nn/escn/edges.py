@@ -38,10 +38,6 @@ class EdgeEncoder(nn.Module):
     def forward(self, graph: Graph) -> Edges:
         spec = self.spec
         distances = graph.vectors.norm(dim=1)
-        gaussians = torch.exp(spec.gaussian_exponent * (distances[:, None] - self.centres).square())
-        of_sender = self.of_sender[graph.numbers[graph.senders]]
-        of_receiver = self.of_receiver[graph.numbers[graph.receivers]]
-
         x = distances / spec.cutoff
         envelope = (1 - x) ** 3 * (1 + 3 * x + 6 * x**2 + 10 * x**3 + 15 * x**4)
         if self.drops_some(graph.most_neighbours):
@@ -49,8 +45,12 @@ class EdgeEncoder(nn.Module):
 
         rotation = wigner_matrices(graph.vectors / distances[:, None], spec.max_degree)
         rotation = torch.stack([rotation[:, component.number] for component in spec.edge_components], dim=1)
-        radial_inputs = torch.cat([gaussians, of_sender, of_receiver], dim=1)
+        radial_inputs = self.radial_inputs(distances, graph.numbers[graph.senders], graph.numbers[graph.receivers])
         return Edges(radial_inputs, rotation, rotation.mT * envelope[:, None, None])
+
+    def radial_inputs(self, distances: Tensor, sender_numbers: Tensor, receiver_numbers: Tensor) -> Tensor:
+        gaussians = torch.exp(self.spec.gaussian_exponent * (distances[:, None] - self.centres).square())
+        return torch.cat([gaussians, self.of_sender[sender_numbers], self.of_receiver[receiver_numbers]], dim=1)
 
     def drops_some(self, neighbours: int) -> bool:
         """Whether an atom with so many neighbours may lose its farthest."""

@@ -9,11 +9,13 @@ They give what the plain layers do, with two exact savings.
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 from gpcalc.kernels.expression import Expr, apply, total
 from gpcalc.kernels.ops.escn.frame import Frame, describe_frame
-from gpcalc.kernels.ops.escn.norm import normalised, silu
+from gpcalc.kernels.ops.escn.norm import silu
+from gpcalc.kernels.ops.escn.radial import LastLayer, describe_radial
 from gpcalc.kernels.ops.escn.spec import EMBEDDING_DIVISOR, Component, EscnSpec
 from gpcalc.kernels.programs.stages import Field, Home, Program
 from gpcalc.kernels.programs.writer import ProgramWriter
@@ -22,55 +24,32 @@ WORTH_KEEPING = ("gates", "hidden")  # with these fields of `messages`, its reve
 
 
 @cache
-def embedding(spec: EscnSpec) -> Program:
+def embedding(spec: EscnSpec, tabulated: bool) -> Program:
     """Each edge adds to its receiver's `features` a radial function of order 0, turned back from the edge's frame."""
     writer = ProgramWriter("embedding", over_edges=True)
     frame = describe_frame(writer, spec, max_order=0)
-    radial_hidden = _radial_hidden(writer, spec, frame)
-    radial = writer.linear(radial_hidden.span(), "radial_0", (spec.max_degree + 1) * spec.channels, biased=True)
+    last_layer = describe_radial(writer, spec, frame.distance, tabulated)
+    radial = last_layer("radial_0", (spec.max_degree + 1) * spec.channels)
     features = writer.given("features", spec.width, Home.RECEIVER)
     _add_order_zero(writer, spec, frame, radial, frame.envelope * (1 / EMBEDDING_DIVISOR), features)
     return writer.finish()
 
 
 @cache
-def messages(spec: EscnSpec) -> Program:
+def messages(spec: EscnSpec, tabulated: bool) -> Program:
     """From `sender_features` and `receiver_features`, add to `sums`, and add the second bias's share to `features`."""
     writer = ProgramWriter("messages", over_edges=True)
     frame = describe_frame(writer, spec, spec.max_order)
-    radial_hidden = _radial_hidden(writer, spec, frame)
-    gates, hidden = _first_convolution(writer, spec, frame, radial_hidden)
+    last_layer = describe_radial(writer, spec, frame.distance, tabulated)
+    gates, hidden = _first_convolution(writer, spec, frame, last_layer)
     activate = _gate if spec.activation == "gate" else _activate_on_grid
     _add_to_sums(writer, spec, frame, activate(writer, spec, frame, gates, hidden))
 
     bias = writer.given("second_bias", (spec.max_degree + 1) * spec.channels, Home.WEIGHTS)
-    _add_order_zero(writer, spec, frame, bias, frame.envelope, writer.given("features", spec.width, Home.RECEIVER))
+    _add_order_zero(
+        writer, spec, frame, bias.__getitem__, frame.envelope, writer.given("features", spec.width, Home.RECEIVER)
+    )
     return writer.finish()
-
-
-def _radial_hidden(writer: ProgramWriter, spec: EscnSpec, frame: Frame) -> Field:
-    """All but the last layer of a radial network. What its first layer makes of the two elements is tabulated."""
-    width = spec.edge_channels
-    centres = writer.given("centres", spec.gaussians, Home.WEIGHTS)
-    gaussians = writer.scratch("gaussians", spec.gaussians)
-    offset = frame.distance - centres[0]
-    writer.formula(spec.gaussians, {gaussians[0]: apply("exp", spec.gaussian_exponent * (offset * offset))})
-
-    of_sender = writer.given("of_sender", width, Home.SENDER_ELEMENT)
-    of_receiver = writer.given("of_receiver", width, Home.RECEIVER_ELEMENT)
-    layer = writer.scratch("radial_input", width)
-    writer.formula(width, {layer[0]: of_sender[0] + of_receiver[0]})
-    writer.product(gaussians.span(), layer.span(), "of_gaussians")
-
-    def activated(name: str, source: Field) -> Field:
-        (value,) = normalised(writer, name, source, width, groups=[range(1)])
-        target = writer.scratch(f"after_{name}", width)
-        writer.formula(width, {target[0]: silu(value)})
-        return target
-
-    layer = activated("radial_norm_0", layer)
-    layer = writer.linear(layer.span(), "radial_middle", width, biased=True)
-    return activated("radial_norm_1", layer)
 
 
 def _column(spec: EscnSpec, degree: int, order: int) -> int:
@@ -79,7 +58,7 @@ def _column(spec: EscnSpec, degree: int, order: int) -> int:
 
 
 def _first_convolution(
-    writer: ProgramWriter, spec: EscnSpec, frame: Frame, radial_hidden: Field
+    writer: ProgramWriter, spec: EscnSpec, frame: Frame, last_layer: LastLayer
 ) -> tuple[Field, Field]:
     """Rotate both ends' features, scale them by the radial weights, and multiply each order by its matrices.
 
@@ -92,7 +71,7 @@ def _first_convolution(
         writer.given("receiver_features", spec.width, Home.RECEIVER),
     ]
     for order in range(spec.max_order + 1):
-        inputs = _scaled_inputs(writer, spec, frame, radial_hidden, ends, order)
+        inputs = _scaled_inputs(writer, spec, frame, last_layer, ends, order)
         columns = len(spec.degrees(order)) * spec.hidden_channels
         if order == 0:
             output = writer.linear(inputs[0].span(), "first_0", gates.width + columns, biased=True)
@@ -110,12 +89,12 @@ def _first_convolution(
 
 
 def _scaled_inputs(
-    writer: ProgramWriter, spec: EscnSpec, frame: Frame, radial_hidden: Field, ends: list[Field], order: int
+    writer: ProgramWriter, spec: EscnSpec, frame: Frame, last_layer: LastLayer, ends: list[Field], order: int
 ) -> list[Field]:
     """What one order's products read, as [degree][end][channel]: x, and above order 0 also y and x + y."""
     channels = spec.channels
     width = len(spec.degrees(order)) * len(ends) * channels
-    radial = writer.linear(radial_hidden.span(), f"radial_{order}", width, biased=True)
+    radial = last_layer(f"radial_{order}", width)
     inputs = [writer.scratch(f"scaled_{order}_{part}", width) for part in range(1 if order == 0 else 3)]
 
     for index, degree in enumerate(spec.degrees(order)):
@@ -124,9 +103,9 @@ def _scaled_inputs(
         for side, end in enumerate(ends):
             column = (index * len(ends) + side) * channels
             features = [end[component * channels] for component in range(degree**2, (degree + 1) ** 2)]
-            parts = [radial[column] * _dot(wigner[order], features)]
+            parts = [radial(column) * _dot(wigner[order], features)]
             if order > 0:
-                parts.append(radial[column] * _dot(wigner[-order], features))
+                parts.append(radial(column) * _dot(wigner[-order], features))
                 parts.append(parts[0] + parts[1])
             results |= {field[column]: part for field, part in zip(inputs, parts, strict=True)}
         writer.formula(channels, results)
@@ -191,12 +170,12 @@ def _add_to_sums(writer: ProgramWriter, spec: EscnSpec, frame: Frame, activated:
 
 
 def _add_order_zero(
-    writer: ProgramWriter, spec: EscnSpec, frame: Frame, values: Field, factor: Expr, features: Field
+    writer: ProgramWriter, spec: EscnSpec, frame: Frame, values: Callable[[int], Expr], factor: Expr, features: Field
 ) -> None:
     """Rotate `values`, which are [degree, channel] of order 0, back from the edge's frame, and add them."""
     results = {}
     for degree in spec.degrees():
-        value = factor * values[degree * spec.channels]
+        value = factor * values(degree * spec.channels)
         for component, element in enumerate(frame.wigners[degree][0], start=degree**2):
             results[features[component * spec.channels]] = element * value
     writer.formula(spec.channels, results)
