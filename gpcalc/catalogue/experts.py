@@ -14,7 +14,7 @@ from gpcalc.catalogue.fairchem import WEIGHTS
 from gpcalc.catalogue.mapped import MappedFile, reading
 
 _MIXTURE = re.compile(r"(module\.)*(backbone\..*\.weights)")
-_COLUMNS_AT_ONCE = 1 << 15  # so that what is converted to another dtype stays small
+_COLUMNS_AT_ONCE = 1 << 15  # so that few of the file's pages are held, and little is converted to another dtype
 
 
 class Experts:
@@ -39,10 +39,8 @@ class Experts:
         wanted = shares.tobytes() + dtype.encode()
         key, weights = self._last
         if key != wanted:
-            weights = {}
-            for name, stack in self._stacks.items():
-                with reading(self._file):
-                    weights[name] = _weighted_sum(stack, shares.astype(dtype))
+            shares = shares.astype(dtype)
+            weights = {name: _weighted_sum(stack, shares, self._file) for name, stack in self._stacks.items()}
             self._last = (wanted, weights)
         return weights
 
@@ -59,10 +57,11 @@ def take_experts(contents: dict[str, Any], file: MappedFile | None = None) -> Ex
     return Experts(stacks, file) if stacks else None
 
 
-def _weighted_sum(stack: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def _weighted_sum(stack: np.ndarray, shares: np.ndarray, file: MappedFile | None) -> np.ndarray:
     experts = stack.reshape(len(stack), -1)
     result = np.empty(experts.shape[1], shares.dtype)
     for start in range(0, len(result), _COLUMNS_AT_ONCE):
         columns = slice(start, start + _COLUMNS_AT_ONCE)
-        result[columns] = shares @ experts[:, columns].astype(shares.dtype, copy=False)
+        with reading(file):
+            result[columns] = shares @ experts[:, columns].astype(shares.dtype, copy=False)
     return result.reshape(stack.shape[1:])

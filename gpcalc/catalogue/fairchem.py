@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gpcalc.catalogue.converted import array_from
-from gpcalc.catalogue.mapped import MappedFile, reading
+from gpcalc.catalogue.mapped import MappedFile, pieces
 from gpcalc.catalogue.record import Record
 from gpcalc.catalogue.unpickle import InertUnpickler, Storage
 from gpcalc.catalogue.view_file import ViewFile
@@ -90,8 +90,9 @@ class _Reader(InertUnpickler):
         start = entry.header_offset + _MEMBER_HEAD.size
         start += sum(_MEMBER_HEAD.unpack_from(self._content, entry.header_offset))
         view = self._content[start : start + entry.file_size]
-        with reading(self._file):
-            checksum = zlib.crc32(view)
+        checksum = 0
+        for piece in pieces(view, self._file):
+            checksum = zlib.crc32(piece, checksum)
         if checksum != entry.CRC:
             raise zipfile.BadZipFile(f"the checksum of {member} is wrong")
         return view

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from gpcalc.errors import ModelError
 
+_PIECE = 8 * 2**20  # bytes
+
 
 class MappedFile:
     """The file stays open, so it may be renamed, deleted or replaced by another. Only writing into it does harm.
@@ -52,3 +54,10 @@ class MappedFile:
 def reading(file: MappedFile | None) -> contextlib.AbstractContextManager:
     """`file.reading()`, or for bytes that are not mapped, a context that does nothing."""
     return contextlib.nullcontext() if file is None else file.reading()
+
+
+def pieces(content: bytes | memoryview, file: MappedFile | None) -> Iterator[memoryview]:
+    """Go through a view of the file, so that few of its pages are held at once."""
+    for start in range(0, len(content), _PIECE):
+        with reading(file):
+            yield memoryview(content)[start : start + _PIECE]

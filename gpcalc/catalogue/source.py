@@ -25,7 +25,7 @@ from gpcalc.catalogue.converted import contents_in_place, converted_header
 from gpcalc.catalogue.entries import ENTRIES, Entry, find_entry
 from gpcalc.catalogue.experts import Experts, take_experts
 from gpcalc.catalogue.fetch import fetch, locate
-from gpcalc.catalogue.mapped import MappedFile, reading
+from gpcalc.catalogue.mapped import MappedFile, pieces, reading
 from gpcalc.catalogue.recognise import CONVERTED, recognise
 from gpcalc.errors import InputError, ModelError, warn
 from gpcalc.runtime.cache import read_entry
@@ -65,9 +65,8 @@ class ModelSource:
     @cached_property
     def sha256(self) -> str:
         checksum = hashlib.sha256()
-        for start in range(0, len(self.content), _WORTH_MAPPING):  # so that few of a mapped file's pages are held
-            with reading(self.file):
-                checksum.update(memoryview(self.content)[start : start + _WORTH_MAPPING])
+        for piece in pieces(self.content, self.file):
+            checksum.update(piece)
         return checksum.hexdigest()
 
     @cached_property

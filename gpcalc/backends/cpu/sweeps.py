@@ -100,7 +100,7 @@ class SweepTables:
                 grain = 2 * _GRAIN if any(action.after_run for action in sweep.actions) else _GRAIN
                 return _RECEIVERS_PER_TILE, self._team.split(sweep.rows, grain, longest=LONGEST_RUN)
             case Tiling.EDGES:
-                return 2 * _GRAIN, self._team.split(sweep.rows, _GRAIN_OF_EDGES, longest=LONGEST_RUN // 4)
+                return _GRAIN, self._team.split(sweep.rows, _GRAIN_OF_EDGES, longest=LONGEST_RUN // 4)
         return len(sweep.rows), [sweep.rows]
 
     def _tile_memory(self, actions: Sequence[Action], tile_size: int) -> tuple[dict[str, int], np.ndarray]:

@@ -78,4 +78,13 @@ def _place_in_table(writer: ProgramWriter, distance: Expr) -> Field:
 def _from_table(writer: ProgramWriter, place: Field, name: str, width: int) -> Outputs:
     rows = TableRows(place.name, column=SPLINE_ORDER, count=SPLINE_ORDER)
     table = writer.declare(Field(f"{name}_table", SPLINE_ORDER * width, Home.TABLE, rows=rows), has_values=True)
-    return lambda column: total(place[k] * table[k * width + column] for k in range(SPLINE_ORDER))
+
+    def outputs(column: int) -> Expr:
+        """The weights sum to one, so a row may be taken out of the others. That keeps the digits of the slope."""
+        controls = [table[k * width + column] for k in range(SPLINE_ORDER)]
+        middle = controls[SPLINE_ORDER // 2]
+        return total(
+            [middle, *(place[k] * (other - middle) for k, other in enumerate(controls) if other is not middle)]
+        )
+
+    return outputs
