@@ -52,7 +52,7 @@ RECIPES = {
         python="NEQUIX_PYTHON",
         tolerance=2e-6,  # the makers estimate a normaliser in float32
     ),
-    "uma": Recipe(REFERENCES / "uma", "make_uma.py"),
+    "uma": Recipe(REFERENCES / "uma", "make_uma.py", python="FAIRCHEM_PYTHON"),
     "manual": Recipe(
         REFERENCES / "manual",
         "make_manual.py",
