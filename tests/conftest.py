@@ -29,9 +29,8 @@ _WITH_FORKED_RANKS = ("backends", "calculator", "dynamics", "models", "released"
 
 
 @pytest.fixture(scope="session")
-def fork_server(request):
-    marks = [mark for item in request.session.items for mark in item.iter_markers("preload")]
-    server = ForkServer(sorted({mark.args[0] for mark in marks}))
+def fork_server():
+    server = ForkServer()
     yield server
     server.kill_ranks()
 
@@ -74,6 +73,12 @@ def pooled():
 def mace_models(tmp_path_factory):
     """A folder of seeded models that the current mace-torch has saved and labelled."""
     return unpack("mace", tmp_path_factory.mktemp("mace"))
+
+
+@pytest.fixture(scope="session")
+def uma_models(tmp_path_factory):
+    """A folder of seeded checkpoints that fairchem has saved and labelled."""
+    return unpack("uma", tmp_path_factory.mktemp("uma"))
 
 
 def pytest_runtest_setup(item):

@@ -33,9 +33,9 @@ class ForkServer:
     DEVNULL = subprocess.DEVNULL
     TimeoutExpired = subprocess.TimeoutExpired
 
-    def __init__(self, further_modules):
+    def __init__(self):
         self._environment = {}
-        _CONTEXT.set_forkserver_preload([*_PRELOADED, *further_modules])
+        _CONTEXT.set_forkserver_preload(_PRELOADED)
 
     def begin_test(self):
         """Note the environment here and not once, since some libraries add variables to it when they are imported."""

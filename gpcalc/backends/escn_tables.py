@@ -34,6 +34,11 @@ class RadialTable(NamedTuple):
     row_of_receiver: Tensor
 
 
+class _Fit(NamedTuple):
+    controls: np.ndarray  # [rows, hidden values]
+    error: float  # the largest, as `_TOLERANCE` measures it
+
+
 def tabulate(encoder: EdgeEncoder, radial: nn.Sequential, elements: Sequence[int], budget: int) -> RadialTable | None:
     """Return None if a table that is accurate enough would take more than `budget` bytes."""
     *layers, last = radial
@@ -44,12 +49,13 @@ def tabulate(encoder: EdgeEncoder, radial: nn.Sequential, elements: Sequence[int
         rows = intervals + SPLINE_ORDER  # rounding may put an edge at the cutoff itself
         if len(pairs) * rows * last.bias.nbytes > budget:
             break
-        fits = [_fit(encoder, hidden, pair, intervals) for pair in pairs]
-        if all(error <= _TOLERANCE for _, error in fits):
+        attempts = (_fit(encoder, hidden, pair, intervals) for pair in pairs)
+        fits = list(itertools.takewhile(lambda fit: fit.error <= _TOLERANCE, attempts))
+        if len(fits) == len(pairs):
             places = torch.zeros(ATOMIC_NUMBERS, 1)
             places[list(elements), 0] = torch.arange(len(elements)).float()
             return RadialTable(
-                controls=torch.cat([last(torch.from_numpy(controls).to(last.weight)) for controls, _ in fits]),
+                controls=torch.cat([last(torch.from_numpy(fit.controls).to(last.weight)) for fit in fits]),
                 intervals_per_angstrom=torch.tensor([intervals / encoder.spec.cutoff]),
                 row_of_sender=places * len(elements) * rows,
                 row_of_receiver=places * rows,
@@ -57,8 +63,8 @@ def tabulate(encoder: EdgeEncoder, radial: nn.Sequential, elements: Sequence[int
     return None
 
 
-def _fit(encoder: EdgeEncoder, hidden: nn.Module, pair: tuple[int, int], intervals: int) -> tuple[np.ndarray, float]:
-    """Return the controls of the spline that meets the network at every knot, and its slope's largest error."""
+def _fit(encoder: EdgeEncoder, hidden: nn.Module, pair: tuple[int, int], intervals: int) -> _Fit:
+    """Fit the spline that meets the network at every knot."""
     spacing = encoder.spec.cutoff / intervals
 
     def exact(positions: np.ndarray) -> np.ndarray:
@@ -78,4 +84,4 @@ def _fit(encoder: EdgeEncoder, hidden: nn.Module, pair: tuple[int, int], interva
 
     slopes = (residual(_CHECKED_SHARE + _STEP) - residual(_CHECKED_SHARE - _STEP)) / (2 * _STEP * spacing)
     size = np.linalg.norm(values, axis=1).mean()
-    return controls, np.linalg.norm(slopes, axis=1).max() / (size or 1)
+    return _Fit(controls, error=np.linalg.norm(slopes, axis=1).max() / (size or 1))

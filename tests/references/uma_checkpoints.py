@@ -88,7 +88,7 @@ def checkpoint(layout, finish=lambda model: None):
 
 
 def fine_tuned(path, finish):
-    """What fairchem's recipe for fine-tuning would save: a new head and normaliser for one data set, and new weights."""
+    """What fairchem's recipe for fine-tuning would save: a new head and normaliser, and changed weights."""
     from fairchem.core.units.mlip_unit.api.inference import MLIPInferenceCheckpoint
     from fairchem.core.units.mlip_unit.mlip_unit import initialize_finetuning_model
     from omegaconf import OmegaConf

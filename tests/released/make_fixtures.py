@@ -4,6 +4,7 @@ python make_fixtures.py NEW_FOLDER   # with that release as `gpcalc`, and the ma
 """
 
 import json
+import lzma
 import os
 import shutil
 import subprocess
@@ -43,6 +44,13 @@ def main(target):
             subprocess.run([os.environ[f"{package}_PYTHON"], HERE / "make_models.py", family, folder], check=True)
             gpcalc(f"models convert {checkpoint} -o {family}.safetensors")
             (folder / checkpoint).unlink()
+
+        # This one is large, so it is stored compressed. Its results are those among the references.
+        (folder / "uma.pt").write_bytes(lzma.decompress((HERE.parent / "references/uma/uma-1.2.pt.xz").read_bytes()))
+        gpcalc("models convert uma.pt -o uma.safetensors")
+        (folder / "uma.safetensors.xz").write_bytes(lzma.compress((folder / "uma.safetensors").read_bytes()))
+        (folder / "uma.pt").unlink()
+        (folder / "uma.safetensors").unlink()
 
         start = ase.io.read(folder / "sevennet.extxyz", 0)[:6]
         start.cell[0] /= 2

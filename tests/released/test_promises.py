@@ -1,6 +1,7 @@
 """What a release offered still works, and what it stored still opens. Each folder here is named for its commit."""
 
 import json
+import lzma
 import re
 import shutil
 from pathlib import Path
@@ -17,6 +18,7 @@ from gpcalc.catalogue.entries import find_entry
 from gpcalc.cli import options
 from gpcalc.cli.main import main
 from gpcalc.parallel import Graph, Groups, build_graph
+from tests.models.uma import checkpoints
 from tests.oracles import assert_matches
 from tests.released import surface
 
@@ -75,6 +77,16 @@ def test_the_members_of_a_graph_and_of_groups():
 def test_a_converted_model_opens(pooled, family):
     calc = pooled(RELEASED / f"{family}.safetensors", workers=1, dtype="float64")
     assert_matches(RELEASED / f"{family}.extxyz", calc, "float64")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:atoms .* apart")
+def test_a_converted_uma_opens(uma_models, tmp_path):
+    path = tmp_path / "uma.safetensors"
+    path.write_bytes(lzma.decompress((RELEASED / "uma.safetensors.xz").read_bytes()))
+    for task in ("omat", "omol"):
+        with GPCalculator(path, head=task, workers=1, dtype="float64") as calc:
+            checkpoints.assert_matches(calc, uma_models / f"uma-1.2+{task}.traj")
 
 
 @pytest.fixture

@@ -1,71 +1,114 @@
 """UMA and eSEN against the stored results of FAIRChemCalculator, on seeded checkpoints."""
 
-import copy
-import importlib.metadata
-import importlib.util
-import io
-import os
+import shutil
 from functools import partial
 
 import numpy as np
 import pytest
-import torch
 from ase import Atoms, units
 from ase.build import molecule
 from ase.io import read
 from ase.md.verlet import VelocityVerlet
 from numpy.testing import assert_allclose
 
-from gpcalc import Dynamics, GPCalculator, GPCalcWarning, InputError, ModelError
-from gpcalc.catalogue.source import ModelSource, resolve_model
-from gpcalc.models.load import convert_model, load_model
-from tests.backends.gpu import pretend
-from tests.helpers import results
-from tests.oracles import unpack
+from benchmarks.structures import water
+from gpcalc import Dynamics, GPCalculator, GPCalcWarning, InputError
+from gpcalc.catalogue.source import resolve_model
+from gpcalc.models.load import convert_model
+from tests.helpers import assert_same, output_of, results, slow, start_python
+from tests.models.uma.checkpoints import WATER, assert_matches
+from tests.references.uma_checkpoints import ISOLATED_ATOMS
 
-pytestmark = [
-    pytest.mark.skipif(not importlib.util.find_spec("fairchem"), reason="fairchem-core is not installed"),
-    pytest.mark.filterwarnings("ignore:atoms .* apart", "ignore::DeprecationWarning", "ignore::FutureWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:atoms .* apart")
 
-BARS = {
-    "float64": {"energy": 1e-9, "forces": 1e-9, "stress": 1e-9},
-    "float32": {"energy": 1e-5, "forces": 1e-4, "stress": 1e-5},
-}
-CASES = [("uma-1.2", "omol"), ("uma-1.2", "omat"), ("uma-1.1", "omol"), ("uma-1.1", "omat"), ("esen", "omat")]
+PUBLISHED_LAYOUTS = ["uma-1.1+omat", "uma-1.2+omol", "uma-m+omat", "esen+omat"]
+OTHERS = ["uma-1.1+omol", "uma-1.2+omat", "rough+omol", "fine-tuned+omat"]  # "rough" has large radial weights
+RARE_OPTIONS = ["rare+omat", "rarer+omol"]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return unpack("uma", tmp_path_factory.mktemp("uma"))
+def calculator(folder, case, **arguments):
+    layout, task = case.split("+")
+    return GPCalculator(folder / f"{layout}.pt", head=task, **{"workers": 1, "threads": 1} | arguments)
 
 
-@pytest.fixture
-def contents(folder):
-    """What a checkpoint holds, for a test to change. The file is this project's own, so it may be unpickled."""
-    return torch.load(folder / "uma-1.1.pt", weights_only=False)
+def test_the_references_have_forces_worth_comparing(uma_models):
+    paths = sorted(uma_models.glob("*+*.traj"))
+    assert {path.stem for path in paths} == {*PUBLISHED_LAYOUTS, *OTHERS, *RARE_OPTIONS}
+    for path in paths:
+        assert max(abs(atoms.get_forces()).max() for atoms in read(path, ":")) > 0.3
 
 
-def assert_matches(calc, path, dtype, **info):
-    frames = read(path, ":")
-    assert max(abs(atoms.get_forces()).max() for atoms in frames) > 0.3
-    for atoms in frames:
-        exact = atoms.calc.results
-        assert exact.keys() >= {"energy", "forces"} and ("stress" in exact) == bool(atoms.cell.volume)
-        atoms.info |= info
-        found = results(atoms, calc)
-        for name, value in exact.items():
-            bar = BARS[dtype][name] * (len(atoms) if name == "energy" else 1)
-            assert_allclose(found[name], value, rtol=0, atol=bar)
-
-
-def test_a_checkpoint_by_its_path(folder):
-    with GPCalculator(folder / "uma-1.2.pt", head="omat", workers=1) as calc:
-        assert_matches(calc, folder / "uma-1.2+omat.traj", "float32")
+@pytest.mark.parametrize(
+    "case", [case if case == "uma-1.2+omol" else slow(case) for case in PUBLISHED_LAYOUTS + OTHERS]
+)
+def test_in_float32(uma_models, case):
+    with calculator(uma_models, case, workers=2) as calc:
+        assert_matches(calc, uma_models / f"{case}.traj")
 
 
 @pytest.mark.slow
-def test_dynamics_on_the_ranks_follows_ase_and_reads_the_charge(folder):
+@pytest.mark.parametrize("case", PUBLISHED_LAYOUTS)
+@pytest.mark.parametrize(
+    ("workers", "partition"), [(1, "spatial"), *((count, kind) for count in (2, 4, 8) for kind in ("spatial", "index"))]
+)
+def test_on_any_ranks(uma_models, case, workers, partition):
+    with calculator(uma_models, case, workers=workers, partition=partition, dtype="float64") as calc:
+        assert_matches(calc, uma_models / f"{case}.traj")
+        assert workers < 8 or 0 in [rank.owned for rank in calc.report().ranks]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", OTHERS + RARE_OPTIONS)
+def test_other_tasks_weights_and_options_on_threads(uma_models, case):
+    with calculator(uma_models, case, workers=2, threads=3, dtype="float64") as calc:
+        assert_matches(calc, uma_models / f"{case}.traj")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", PUBLISHED_LAYOUTS + RARE_OPTIONS)
+def test_the_plain_twin(uma_models, case):
+    with calculator(uma_models, case, workers=2, kernels="plain", dtype="float64") as calc:
+        assert_matches(calc, uma_models / f"{case}.traj")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["uma-1.1+omat", "uma-1.2+omol"])
+def test_interior_atoms_and_saving_memory(uma_models, monkeypatch, case):
+    """The references are too small for atoms with no ghost in reach. Values that are kept or made again are equal."""
+    atoms = water(12, 2, 2)
+    atoms.info = {"charge": 1, "spin": 2}
+    with calculator(uma_models, case, kernels="plain", dtype="float64") as plain:
+        exact = results(atoms, plain)
+    found = []
+    for saving in ("0", "1"):
+        monkeypatch.setenv("GPCALC_SAVE_MEMORY", saving)
+        with calculator(uma_models, case, workers=2, threads=2, dtype="float64") as calc:
+            found.append(results(atoms, calc))
+    assert_same(found[0], exact, 1e-9)
+    assert_same(found[0], found[1], tolerance=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", ["avx2", "generic"])
+def test_other_instruction_sets(uma_models, monkeypatch, isa):
+    monkeypatch.setenv("GPCALC_ISA", isa)
+    with calculator(uma_models, "uma-1.2+omol") as calc:
+        assert_matches(calc, uma_models / "uma-1.2+omol.traj", frames=f"{WATER}:")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_hessian(uma_models, workers):
+    atoms = read(uma_models / "hessian.traj")
+    exact = atoms.info.pop("hessian")
+    assert abs(exact.reshape(9, 3, 3).sum(axis=1)).max() < 1e-9
+    assert abs(exact).max() > 1
+    with calculator(uma_models, "uma-1.2+omol", workers=workers, dtype="float64") as calc:
+        assert_allclose(calc.get_hessian(atoms), exact, rtol=0, atol=1e-8)
+
+
+@pytest.mark.slow
+def test_dynamics_on_the_ranks_follows_ase_and_reads_the_charge(uma_models):
     def positions_after(make):
         atoms = molecule("CH3OH")
         atoms.info = {"charge": 1, "spin": 2}
@@ -76,123 +119,49 @@ def test_dynamics_on_the_ranks_follows_ase_and_reads_the_charge(folder):
         md.run(5)
         return atoms.positions
 
-    with GPCalculator(folder / "uma-1.2.pt", head="omol", workers=2, dtype="float64") as calc:
+    with calculator(uma_models, "uma-1.2+omol", workers=2, dtype="float64") as calc:
         assert_allclose(positions_after(partial(Dynamics, ensemble="nve")), positions_after(VelocityVerlet), atol=1e-10)
 
 
-class AllCases(torch.nn.Module):
-    """Every case in both dtypes on one pool, since each rank takes ten seconds to import fairchem."""
-
-    cutoff = 5.0
-    elements = range(1, 100)
-    info_keys = ("charge", "spin", "case")
-
-    def __init__(self, folder):
-        super().__init__()
-        self.folder = folder
-        self.loaded = {}
-
-    def prepare(self, composition, info):
-        layout, task, dtype = case = info.pop("case")
-        torch.set_default_dtype(getattr(torch, dtype))
-        if case not in self.loaded:
-            self.loaded[case] = load_model(resolve_model(self.folder / f"{layout}.pt"), getattr(torch, dtype), task)
-        self.loaded[case].prepare(composition, info)
-
-    def forward(self, graph):
-        narrowed = copy.copy(graph)
-        narrowed.vectors = graph.vectors.to(torch.get_default_dtype())
-        return self.loaded[graph.info["case"]](narrowed)
-
-
 @pytest.mark.slow
-@pytest.mark.preload("fairchem.core")
-@pytest.mark.parametrize("workers", [1, 2, 4, 8])
-def test_every_case_on_any_ranks(folder, workers):
-    """On many ranks, each case runs in one dtype: the other one on 8 ranks than on 4."""
-    with GPCalculator(AllCases(folder), workers=workers, threads=1, dtype="float64") as calc:
-        for index, (layout, task) in enumerate(CASES):
-            dtypes = list(BARS)
-            if workers > 2:
-                dtypes = [dtypes[(index + workers // 8) % 2]]
-            for dtype in dtypes:
-                assert_matches(calc, folder / f"{layout}+{task}.traj", dtype, case=(layout, task, dtype))
-        assert workers < 4 or 0 in [rank.owned for rank in calc.report().ranks]
-
-        if workers == 2:
-            atoms = read(folder / "hessian.traj")
-            exact = atoms.info.pop("hessian")
-            assert abs(exact.reshape(9, 3, 3).sum(axis=1)).max() < 1e-9
-            assert abs(exact).max() > 1
-            atoms.info["case"] = ("uma-1.2", "omol", "float64")
-            assert_allclose(calc.get_hessian(atoms), exact, rtol=0, atol=1e-8)
-
-
-@pytest.mark.slow
-def test_by_path_as_a_user_would_on_a_pretended_gpu(folder, monkeypatch, tmp_path):
-    (tmp_path / "uma.safetensors").write_bytes(convert_model(resolve_model(folder / "uma-1.2.pt")))
-    pretend.use_in_ranks(monkeypatch, tmp_path)
-    with GPCalculator(tmp_path / "uma.safetensors", head="omol", workers=1) as calc:
+def test_bad_and_missing_charges_and_spins(uma_models):
+    with calculator(uma_models, "uma-1.2+omol", workers=2) as calc:
         for info, message in (({"charge": 0.5}, "'charge'. must be a whole number"), ({"spin": -1}, "from 0 to 100")):
             with pytest.raises(InputError, match=message):
                 calc.get_forces(Atoms("H2", [(0, 0, 0), (1, 0, 0)], info=info))
-        assert_matches(calc, folder / "uma-1.2+omol.traj", "float32")
         with pytest.warns(GPCalcWarning, match="no charge or spin"):
             by_default = calc.get_potential_energy(molecule("CO"))
         assert by_default == calc.get_potential_energy(molecule("CO", info={"charge": 0, "spin": 1}))
         with pytest.warns(GPCalcWarning, match="not trained on lone atoms"):
             assert np.isfinite(calc.get_potential_energy(Atoms("O", info={"charge": 0, "spin": 3})))
-
-
-def load(contents, head="omat", **options):
-    torch.save(contents, file := io.BytesIO())
-    return load_model(ModelSource("mine.pt", file.getvalue()), torch.float32, head, **options)
+        assert calc.report().restarts == 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "place", ["pickle", "_target_", "backbone", "head_cls", "argument", "loss", "finetune", "interpolation"]
-)
-def test_a_file_runs_no_code_unless_it_is_trusted(contents, tmp_path, place):
-    made = str(tmp_path / "made")
-    config = contents.model_config
-    call = {"_target_": "os.mkdir", "path": made}
-
-    class MakesFolder:
-        def __reduce__(self):
-            return os.mkdir, (made,)
-
-    owner, key, value, named = {
-        "pickle": (contents.model_state_dict, "extra", MakesFolder(), "posix.mkdir"),
-        "_target_": (config, "_target_", "os.mkdir", "os.mkdir"),
-        "backbone": (config["backbone"], "model", "subprocess.Popen", "subprocess.Popen"),
-        "head_cls": (config["heads"]["efs"], "head_cls", "fairchem.core.clear_cache", "clear_cache"),
-        "argument": (config["backbone"], "use_pbc", call, "os.mkdir"),
-        "loss": (contents.tasks_config[0], "loss_fn", call, "os.mkdir"),
-        "finetune": (config, "finetune_config", {"starting_checkpoint": "other.pt"}, "finetune_config"),
-        "interpolation": (config, "model_id", "${oc.env:HOME}", "oc.env"),
-    }[place]
-    owner[key] = value
-    with pytest.raises(ModelError, match=f"{named}.*trust_checkpoint=True"):
-        load(contents)
-    assert not os.path.exists(made)
-    if place in ("pickle", "argument"):
-        assert load(contents, trust=True).cutoff == 5 and os.path.exists(made)
+@pytest.mark.parametrize(("task", "converted"), [("omol", False), ("omat", True)])
+def test_isolated_atoms_come_from_the_table(uma_models, tmp_path, task, converted):
+    path = shutil.copyfile(uma_models / "uma-1.2.pt", tmp_path / "mine.pt")
+    (tmp_path / "mine.iso_atom_elem_refs.yaml").write_text(ISOLATED_ATOMS)
+    if converted:
+        content = convert_model(resolve_model(path))
+        path = tmp_path / "other.safetensors"
+        path.write_bytes(content)
+    with GPCalculator(path, head=task, workers=2, dtype="float64") as calc:
+        assert_matches(calc, uma_models / f"isolated-{task}.traj")
 
 
 @pytest.mark.slow
-def test_other_refusals(contents, monkeypatch):
-    with pytest.raises(InputError, match="its heads are 'omat', 'omol': choose one"):
-        load(contents, head=None)
-    contents.tasks_config[1]["normalizer"]["rmsd"] = 2.0
-    with pytest.raises(ModelError, match="normaliser for forces differs"):
-        load(contents)
-    contents.ema_state_dict.popitem()
-    with pytest.raises(ModelError, match="do not fit"):
-        load(contents)
-    contents.model_config["backbone"]["direct_forces"] = True
-    with pytest.raises(ModelError, match="predicts forces directly"):
-        load(contents)
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: "2.240.0")
-    with pytest.raises(ModelError, match=r"supports fairchem-core 2\.24\.x, but 2\.240\.0 is installed"):
-        load(contents)
+def test_nothing_of_fairchem_is_imported_and_the_driver_needs_no_torch(uma_models, tmp_path, monkeypatch):
+    """The stand-ins for fairchem and its helpers end any process that imports them."""
+    for package in ("fairchem", "hydra", "omegaconf"):
+        (tmp_path / f"{package}.py").write_text("import os; os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    code = f"""
+        import sys
+        from ase.io import read
+        from gpcalc import GPCalculator
+        atoms = read("{uma_models}/uma-1.2+omat.traj", 0)
+        with GPCalculator("{uma_models}/uma-1.2.pt", head="omat", workers=1, trust_checkpoint=True) as calc:
+            print(abs(calc.get_forces(atoms) - atoms.get_forces()).max() < 1e-4, "torch" in sys.modules)
+    """
+    assert output_of(start_python(code)).split() == ["True", "False"]
