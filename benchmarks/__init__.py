@@ -4,7 +4,7 @@ Against other packages:
     speed.py       SevenNet against its makers' calculator: steps, fixed cost and start-up.
     plot.py        The figure of time and memory against the number of atoms.
     families.py    MACE and Nequix against their makers' calculators.
-    uma.py         UMA against fairchem's calculator.
+    uma.py         UMA against fairchem's calculator: steps, start-up and memory.
     layers.py      Attention and the feed-forward layer against plain torch.
 
 Against gpcalc itself:

@@ -34,8 +34,8 @@ def in_fresh_process(function: Callable[..., Result], *arguments: Any, **keyword
         return fresh.submit(function, *arguments, **keywords).result()
 
 
-def _measure_here(build: Callable[[int], Atoms], repeats: int, steps: int, model: str) -> Measurement:
-    with GPCalculator(model, workers=2) as calc:
+def _measure_here(build: Callable[[int], Atoms], repeats: int, steps: int, model: str, head: str | None) -> Measurement:
+    with GPCalculator(model, head=head, workers=2) as calc:
         run = Run(build(repeats), calc, warm_up=0)
         run.atoms.get_forces()
         seconds = run.time(steps)
@@ -44,9 +44,11 @@ def _measure_here(build: Callable[[int], Atoms], repeats: int, steps: int, model
     return Measurement(atoms=len(run.atoms), seconds=seconds, peak=peak_memory() + ranks_peak, report=report)
 
 
-def measure(build: Callable[[int], Atoms], repeats: int, steps: int, model: str = "sevennet-0") -> Measurement:
+def measure(
+    build: Callable[[int], Atoms], repeats: int, steps: int, model: str = "sevennet-0", head: str | None = None
+) -> Measurement:
     """Take some steps of the structure `build(repeats)`, with a driver of its own."""
-    return in_fresh_process(_measure_here, build, repeats, steps, model)
+    return in_fresh_process(_measure_here, build, repeats, steps, model, head)
 
 
 def million_atoms(model: str) -> None:

@@ -21,10 +21,15 @@ from gpcalc.kernels.gpu.gate import generate_gate, generate_gate_reverse
 from gpcalc.kernels.gpu.linear import generate_linear
 from gpcalc.kernels.gpu.norm import generate_norm, generate_norm_reverse
 from gpcalc.kernels.gpu.pairs import generate_pair_sum
+from gpcalc.kernels.gpu.program import generate_formula
 from gpcalc.kernels.gpu.repulsion import generate_repel
 from gpcalc.kernels.ops.attention import AttentionSpec
+from gpcalc.kernels.ops.escn import atoms, edges
+from gpcalc.kernels.programs.reverse import reverse_of
+from gpcalc.kernels.programs.stages import Formula, Home
 from gpcalc.models.dispersion import sweeps
 from gpcalc.models.load import load_model
+from gpcalc.models.uma.network import Uma
 from gpcalc.nn.equivariant.contraction import Contraction
 from gpcalc.nn.equivariant.gate import Gate
 from gpcalc.nn.equivariant.interaction import Interaction
@@ -69,7 +74,8 @@ def kernels_of(model, dtype):
         )
         for reverse in (False, True):
             wanted[generate_records, spec.max_degree, order, reverse] = "edge records"
-    return _kernels(wanted, dtype) + node_kernels(model.modules(), dtype)
+    of_escn = escn_kernels(model.stack().spec, dtype) if isinstance(model, Uma) else []
+    return _kernels(wanted, dtype) + node_kernels(model.modules(), dtype) + of_escn
 
 
 def node_kernels(layers, dtype):
@@ -87,6 +93,19 @@ def node_kernels(layers, dtype):
         elif isinstance(layer, Linear) and layer.slots is not None:
             for accumulate in (False, True):
                 wanted[generate_linear, layer.spec, accumulate] = "linear by element"
+    return _kernels(wanted, dtype)
+
+
+def escn_kernels(spec, dtype):
+    """The formulas of a block's edges, as the last block of UMA runs them, and of its atoms."""
+    messages = edges.messages(spec, tabulated=False).keeping(edges.WORTH_KEEPING, Home.TILE)
+    programs = [messages, reverse_of(messages, summed=("vectors", "sender_features", "receiver_features"))]
+    programs += [atoms.update(spec), reverse_of(atoms.update(spec), filled=("features",))]
+    wanted = {}
+    for program in programs:
+        for number, stage in enumerate(program.stages):
+            if isinstance(stage, Formula):
+                wanted[generate_formula, program, number] = f"{program.name} {number}"
     return _kernels(wanted, dtype)
 
 
@@ -114,12 +133,17 @@ def _kernels(wanted, dtype):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="with none, attention, dispersion and the chores")
+    parser.add_argument("--head")
     parser.add_argument("--dtype", nargs="+", default=list(ORDERS))
     parser.add_argument("--architecture", nargs="+", type=int, default=ARCHITECTURES)
     args = parser.parse_args()
     for name in args.models or [None]:
         for dtype in args.dtype:
-            found = kernels_of(load_model(resolve_model(name), torch.float32), dtype) if name else other_kernels(dtype)
+            found = (
+                kernels_of(load_model(resolve_model(name), torch.float32, args.head), dtype)
+                if name
+                else other_kernels(dtype)
+            )
             for kind, kernel in found:
                 started = time.process_time()
                 usages = [f"sm_{number}: {usage(kernel, number)}" for number in args.architecture]

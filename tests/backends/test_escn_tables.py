@@ -37,7 +37,7 @@ def test_a_rougher_network_gets_more_rows_and_the_same_accuracy(encoder_and_radi
         return radial(encoder.radial_inputs(distances, torch.full((1001,), 8), torch.full((1001,), 1)))
 
     sizes = []
-    for gain in (1, 4):
+    for gain in (0.1, 10):
         radial[1].weight *= gain
         table = tabulate(encoder, radial, [1, 6, 8], AMPLE)
         sizes.append(len(table.controls))

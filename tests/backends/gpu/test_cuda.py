@@ -11,6 +11,7 @@ from examples.transformer import Transformer
 from gpcalc import GPCalculator
 from tests.backends.gpu import steps
 from tests.helpers import assert_same, copper, results, sheared
+from tests.models.uma import checkpoints
 from tests.oracles import REFERENCES, SHARED, assert_hessian_matches_forces, assert_matches, needs
 from tests.toy_models import Exchanges, Toy
 
@@ -35,6 +36,14 @@ def test_nequix_against_its_makers():
 def test_mace_against_its_makers(mace_models):
     with GPCalculator(mace_models / "mpa-0.model", device="cuda:0") as calc:
         assert_matches(mace_models / "mpa-0.extxyz", calc, "float32")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("case", ["uma-1.2+omol", "uma-m+omat", "esen+omat"])
+def test_uma_against_its_makers(uma_models, case, dtype):
+    layout, task = case.split("+")
+    with GPCalculator(uma_models / f"{layout}.pt", head=task, device="cuda:0", dtype=dtype) as calc:
+        checkpoints.assert_matches(calc, uma_models / f"{case}.traj")
 
 
 def test_several_tiles_against_the_cpu(pooled):

@@ -64,6 +64,15 @@ def test_nequix(monkeypatch, tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("layout", "workers", "dtype", "tolerance"),
+    [("uma-1.2", 2, "float64", 1e-9), ("uma-1.1", 1, "float32", 1e-4), ("rare", 2, "float64", 1e-9)],
+)
+def test_uma(monkeypatch, tmp_path, uma_models, layout, workers, dtype, tolerance):
+    compare(monkeypatch, tmp_path, uma_models / f"{layout}.pt", workers, tolerance, dtype=dtype, head="omat")
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_plan_on_an_empty_rank_with_no_edges_and_with_many(monkeypatch, tmp_path):
     """One atom leaves the second rank empty. In the small cell it has more edges than a warp has lanes."""
     model = steps.network("mace")
