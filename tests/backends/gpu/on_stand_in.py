@@ -5,6 +5,7 @@ The stand-in device raises if a replay waits for it or copies from the host.
 
 import pytest
 import torch
+from ase import Atoms
 
 from gpcalc.backends.choice import backend_for, make_workspace
 from gpcalc.backends.placement import Placement
@@ -12,6 +13,7 @@ from gpcalc.backends.plan import Action, Plan
 from gpcalc.transport.link import Link
 from tests.backends.gpu import pretend
 from tests.backends.gpu.steps import Rank, assert_equals_autograd, moved, sparse_atoms
+from tests.models.uma.checkpoints import contents_of, save
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as when a kernel fails its check
 
@@ -67,6 +69,27 @@ def test_launches_depend_neither_on_the_edges_nor_on_the_elements(monkeypatch, d
     lone, lone_operations = evaluate_and_record(rank, atoms)
     assert_equals_autograd(lone, family, atoms)
     assert [operation.name for operation in lone_operations] == names
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"charge_balanced_channels": [1], "max_neighbors": 1}], ids=["as it is", "balanced and limited"]
+)
+def test_uma_in_several_tiles_and_chunks(monkeypatch, tmp_path, uma_models, device, options):
+    """Balanced channels and the limit on neighbours are ordinary torch operations, which make tensors."""
+    monkeypatch.setattr("gpcalc.backends.gpu.sweeps._TILE_FOR_EDGES", 3)
+    monkeypatch.setattr("gpcalc.backends.gpu.programs.most_edges_of_a_tile", lambda _: 5)
+    monkeypatch.setattr("gpcalc.backends.step_lists._LEAST_SPARE", 0)
+    contents = contents_of(uma_models / "fine-tuned.pt")
+    contents["model_config"]["backbone"] |= options
+    path = save(contents, tmp_path / "mine.pt")
+    rank = Rank(path, device)
+    atoms = Atoms("OHHCCu", [(0, 0, 0), (1, 0, 0), (0, 1.3, 0), (0, 0.5, 2), (15, 0, 0)], cell=[30] * 3, pbc=True)
+    rank.rebuild(atoms)
+    rank.evaluate(atoms)  # which prepares the model, as its plan needs
+    found, operations = evaluate_and_record(rank, atoms)
+    assert_equals_autograd(found, path, atoms)
+    assert abs(found.forces).max() > 0.01
+    assert any(operation.allocates for operation in operations) == bool(options)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,9 @@ CPU = torch.device("cpu")
 
 
 def path_of(family):
+    """A path stands for itself."""
+    if family not in FAMILIES:
+        return family
     return CHECKOUT / "tests" / "released" / "95dc2cb" / f"{family}.safetensors"
 
 

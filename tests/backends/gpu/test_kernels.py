@@ -9,6 +9,7 @@ import torch
 
 from gpcalc.catalogue.source import resolve_model
 from gpcalc.kernels.irreps import parse_irreps
+from gpcalc.kernels.ops.escn.spec import EscnSpec
 from gpcalc.kernels.ops.gate import _FUNCTIONS, Activation, GateGroup, GateSpec
 from gpcalc.models.load import load_model
 from gpcalc.nn.equivariant.gate import Gate
@@ -51,3 +52,15 @@ def test_every_kind_compiles_with_no_spills(dtype, record_property):
             print(dtype, name, f"sm_{architecture}", found)
             assert 0 < found.registers <= 168 and found.spilled_bytes == 0, name
             assert found.shared_bytes <= (16384 if name == "linear by element" else 0), name
+
+
+def test_the_formulas_of_uma_compile_with_no_spills():
+    """At the widths of UMA-S, for the H100."""
+    from benchmarks.registers import escn_kernels, usage
+
+    spec = EscnSpec(2, 2, 128, 128, 128, 64, 6.0, "gate", "spectral", "rms_norm_sh", grid_resolution=None)
+    kernels = escn_kernels(spec, "float32")
+    assert kernels
+    for name, kernel in kernels:
+        found = usage(kernel, 90)
+        assert 0 < found.registers <= 168 and found.spilled_bytes == 0 and found.shared_bytes == 0, name
