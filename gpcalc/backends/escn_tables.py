@@ -44,7 +44,7 @@ def tabulate(encoder: EdgeEncoder, radial: nn.Sequential, elements: Sequence[int
     *layers, last = radial
     assert isinstance(last, nn.Linear)
     hidden = copy.deepcopy(nn.Sequential(*layers)).double()
-    pairs = list(itertools.product(elements, repeat=2))
+    pairs = list(itertools.product(elements, elements))
     for intervals in _INTERVALS:
         rows = intervals + SPLINE_ORDER  # rounding may put an edge at the cutoff itself
         if len(pairs) * rows * last.bias.nbytes > budget:

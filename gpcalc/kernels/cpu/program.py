@@ -88,7 +88,7 @@ class _ProgramKernel:
                 return code.array(field.name, field.width)
             case Home.TABLE:
                 assert field.rows is not None
-                return code.array(field.name, "table_rows", field.width // field.rows.count)
+                return code.array(field.name, "table_rows", field.width // field.rows.height)
         return code.array(field.name, ATOMIC_NUMBERS, field.width)
 
     def _declare_weights(self) -> None:
@@ -176,10 +176,10 @@ class _ProgramKernel:
     def _in_table(self, field: Field, row: Value) -> Pointer:
         """The rows stay inside the table whatever the program has chosen, NaN included."""
         assert field.rows is not None
-        chooser, column, count = field.rows
+        chooser, column, height = field.rows
         chosen = self._row_of(self._program.fields[chooser], row).load(column)
-        first = chosen.at_least(0).at_most((self._table_rows - count).to(self._code.real))
-        return self._arrays[field.name] + first.to_index() * (field.width // count)
+        first = chosen.at_least(0).at_most((self._table_rows - height).to(self._code.real))
+        return self._arrays[field.name] + first.to_index() * (field.width // height)
 
     def _write_formula(self, formula: Formula) -> None:
         code = self._code

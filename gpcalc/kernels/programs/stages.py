@@ -45,7 +45,7 @@ class TableRows(NamedTuple):
 
     chooser: str  # a field of scalars
     column: int  # of it, which holds the number of the first row
-    count: int
+    height: int  # how many rows
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def _place_in_table(writer: ProgramWriter, distance: Expr) -> Field:
 
 
 def _from_table(writer: ProgramWriter, place: Field, name: str, width: int) -> Outputs:
-    rows = TableRows(place.name, column=SPLINE_ORDER, count=SPLINE_ORDER)
+    rows = TableRows(place.name, column=SPLINE_ORDER, height=SPLINE_ORDER)
     table = writer.declare(Field(f"{name}_table", SPLINE_ORDER * width, Home.TABLE, rows=rows), has_values=True)
 
     def outputs(column: int) -> Expr:
