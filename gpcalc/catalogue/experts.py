@@ -14,7 +14,9 @@ from gpcalc.catalogue.fairchem import WEIGHTS
 from gpcalc.catalogue.mapped import MappedFile, reading
 
 _MIXTURE = re.compile(r"(module\.)*(backbone\..*\.weights)")
-_COLUMNS_AT_ONCE = 1 << 15  # so that few of the file's pages are held, and little is converted to another dtype
+# So few of the file's pages are held at once, and little is converted to another dtype.
+_EXPERTS_AT_ONCE = 4
+_COLUMNS_AT_ONCE = 1 << 18
 
 
 class Experts:
@@ -59,9 +61,11 @@ def take_experts(contents: dict[str, Any], file: MappedFile | None = None) -> Ex
 
 def _weighted_sum(stack: np.ndarray, shares: np.ndarray, file: MappedFile | None) -> np.ndarray:
     experts = stack.reshape(len(stack), -1)
-    result = np.empty(experts.shape[1], shares.dtype)
-    for start in range(0, len(result), _COLUMNS_AT_ONCE):
-        columns = slice(start, start + _COLUMNS_AT_ONCE)
-        with reading(file):
-            result[columns] = shares @ experts[:, columns].astype(shares.dtype, copy=False)
+    result = np.zeros(experts.shape[1], shares.dtype)
+    for first in range(0, len(experts), _EXPERTS_AT_ONCE):
+        some = slice(first, first + _EXPERTS_AT_ONCE)
+        for start in range(0, len(result), _COLUMNS_AT_ONCE):
+            columns = slice(start, start + _COLUMNS_AT_ONCE)
+            with reading(file):
+                result[columns] += shares[some] @ experts[some, columns].astype(shares.dtype, copy=False)
     return result.reshape(stack.shape[1:])

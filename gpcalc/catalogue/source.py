@@ -32,6 +32,7 @@ from gpcalc.runtime.cache import read_entry
 
 _FIRST_PROTOCOL_WITH_BUFFERS = 5  # of pickle
 _WORTH_MAPPING = 64 * 2**20  # bytes
+_COPIES_OF_UMA = 2  # it counts double, since a rank packs each matrix for both passes
 
 
 class Checkpoint(NamedTuple):
@@ -49,7 +50,7 @@ class Shipment(NamedTuple):
 
     for_ranks: "ModelSource | Checkpoint"
     experts: Experts | None  # which stay with the driver
-    bytes_per_rank: int  # the size of the weights that a rank gets
+    bytes_per_rank: int  # the size of a rank's weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +98,7 @@ class ModelSource:
         size = sum(values.nbytes for values in contents[fairchem.WEIGHTS].values() if isinstance(values, np.ndarray))
         size += 0 if experts is None else experts.merged_bytes
         checkpoint = Checkpoint(self.name, fairchem.FAMILY, contents, was_converted, self.entry is not None)
-        return Shipment(checkpoint, experts, size)
+        return Shipment(checkpoint, experts, _COPIES_OF_UMA * size)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ModelSource) and self._identity == other._identity

@@ -21,6 +21,8 @@ FIRST, SECOND = "0:1", "1:2"  # frames of two compositions
 def every_file_is_large(monkeypatch):
     monkeypatch.setattr("gpcalc.catalogue.source._WORTH_MAPPING", 1)
     monkeypatch.setattr("gpcalc.catalogue.mapped._PIECE", 1000)
+    monkeypatch.setattr("gpcalc.catalogue.experts._EXPERTS_AT_ONCE", 3)
+    monkeypatch.setattr("gpcalc.catalogue.experts._COLUMNS_AT_ONCE", 500)
 
 
 @pytest.fixture
