@@ -80,8 +80,8 @@ class GPCalculator(Calculator):
         timeout: The seconds without any progress after which a rank counts as frozen; at least 1. A step that is
             merely slow may take longer than this.
         tf32: Whether GPUs may round float32 matrix products to TF32, which is faster and less exact.
-        trust_checkpoint: Whether a fairchem checkpoint may run any code that it names. For the other families, it
-            turns the refusal of options and modules that gpcalc does not know into a warning.
+        trust_checkpoint: Whether options and modules in a model's file that gpcalc does not know give a warning, in
+            place of an error. No file runs code either way.
         **unknown: Any other argument is refused, with a suggestion of what may have been meant.
 
     Raises:

@@ -12,7 +12,8 @@ unpickle.py     files of pickled objects, without running their code. record.py 
 fairchem.py     fairchem's checkpoints, which the driver reads itself
 experts.py      UMA's experts, which the driver merges for the ranks
 mapped.py       a large file, mapped into memory
-isolated_atoms.py  fairchem's table of the energies of lone atoms
 view_file.py    bytes in memory, read as a file
 functionals.py  the parameters of the D3 correction
+
+`isolated_atoms.py` reads fairchem's table of the energies of lone atoms.
 """

@@ -14,7 +14,7 @@ from gpcalc.pool.gpus import visible_gpus
 from gpcalc.runtime.cache import cache_folder, write_entry
 from gpcalc.runtime.resources import available_memory, usable_cores
 
-_PACKAGES = ("gpcalc", "torch", "ase", "numpy", "scipy", "llvmlite", "triton", "ray", "fairchem-core")
+_PACKAGES = ("gpcalc", "torch", "ase", "numpy", "scipy", "llvmlite", "triton", "ray", "huggingface_hub")
 _TOLERANCE = 2e-4  # eV/Å
 
 

@@ -48,7 +48,7 @@ def add_calculator(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--head", help="the head, modality or task of a model that has several")
     group.add_argument("--dispersion", metavar="FUNCTIONAL", help="add D3(BJ), such as pbe")
     group.add_argument("--dtype", choices=("float32", "float64"))
-    trust = "let a fairchem file run code, and ignore unknown options in others"
+    trust = "ignore unknown options in the model's file, with a warning"
     group.add_argument("--trust-checkpoint", action="store_const", const=True, help=trust)
     group.add_argument("--workers", type=int, metavar="N")
     group.add_argument("--threads", type=int, metavar="N", help="for each worker")

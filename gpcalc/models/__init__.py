@@ -11,5 +11,5 @@
     dispersion/       the D3 correction, which can be added to any model
 
 `sevennet/`, `mace/`, `nequix/` and `uma/` hold one family each. There, `checkpoint.py` has the reader that the table
-names, and `known.py` lists the parts of a file that the reader accounts for.
+names, and `known.py` (for UMA, `options.py`) lists the parts of a file that the reader accounts for.
 """

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpcalc import GPCalcWarning, InputError, ModelError
+from gpcalc.catalogue.isolated_atoms import parse_table
 from gpcalc.catalogue.source import resolve_model
 from gpcalc.models.load import load_model
 from tests.models.uma.checkpoints import contents_of, save
@@ -114,3 +115,11 @@ def test_a_bad_table_of_isolated_atoms(contents, tmp_path, text):
     (tmp_path / "mine.iso_atom_elem_refs.yaml").write_bytes(text)
     with pytest.raises(ModelError, match="is not a table of isolated atoms"):
         load(save(contents, tmp_path / "mine.pt"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_table_as_editors_save_it(encoding, line_end):
+    text = "# eV, by Ångström\nomat_elem_refs: [null, -1e-1]\nomol_elem_refs:\n  '8': {-1: -2045, +1: -2030.5} \n\n"
+    expected = {"omat": {0: {}, 1: {None: -0.1}}, "omol": {8: {-1: -2045.0, 1: -2030.5}}}
+    assert parse_table(text.replace("\n", line_end).encode(encoding)) == expected
