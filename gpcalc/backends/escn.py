@@ -88,7 +88,7 @@ class PlannedEscn:
         for_atoms = len(graph.numbers) * self._stack.spec.width * (ROWS_OF_A_BLOCK * blocks + ROWS_IN_USE) * real_bytes
         for_each = len(graph.vectors) * sum(kept_widths(self._stack.spec).values()) * real_bytes
         fitting = int(_SHARE_FOR_EDGES * (graph.workspace.free_memory() - for_atoms)) // max(for_each, 1)
-        keeping = min(fitting, blocks // 2)  # each costs UMA-S 0.5 MB per atom, and saves it a twelfth of its time
+        keeping = min(fitting, blocks // 2)  # each costs UMA-S 0.5 MB per atom, and saves it a tenth of its time
         homes = [Home.ROW if index < keeping else Home.SCRATCH for index in range(blocks)]
         return homes if self._stack.balances else [*homes[:-1], Home.TILE]
 

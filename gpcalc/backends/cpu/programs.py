@@ -16,7 +16,9 @@ from gpcalc.kernels.cpu.program import argument_name, generate_program
 from gpcalc.kernels.cpu.target import host_target
 from gpcalc.kernels.programs.stages import WEIGHT_HOMES, Blend, Formula, Home, Matrix, Program
 from gpcalc.kernels.signature import TileBuffer
-from gpcalc.runtime.alignment import CACHE_LINE, zeros_on_huge_pages
+from gpcalc.runtime.alignment import CACHE_LINE, aligned_zeros, zeros_on_huge_pages
+
+_REALS_WORTH_HUGE_PAGES = 1 << 20  # with fewer, much of the last page would be wasted
 
 
 class CpuPrograms:
@@ -30,7 +32,8 @@ class CpuPrograms:
         self._panels: dict[Matrix, np.ndarray] = {}
         # Every chunk of rows reads all the panels, which on small pages would outrun the TLB. Unused room is free.
         forms = [form for values in self._weights.values() for form in (values, values.T)]
-        self._free_room = zeros_on_huge_pages(sum(_room_for(self._panels_shape(form)) for form in forms), dtype)
+        room = sum(_room_for(self._panels_shape(form)) for form in forms)
+        self._free_room = (zeros_on_huge_pages if room > _REALS_WORTH_HUGE_PAGES else aligned_zeros)(room, dtype)
 
     def action(self, program: Program, graph: GraphArrays, **fields: Rows) -> Action:
         kernel = self._kernel(program)
