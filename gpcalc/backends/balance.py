@@ -20,7 +20,7 @@ def write_balance(writer: PlanWriter, rows: Array, is_balanced: Tensor, totals: 
     sent = Buffer((ranks, len(totals)), torch.float64)
     received = sent if ranks == 1 else Buffer(sent.shape, torch.float64)
     exchange = Exchange(sent, [1] * ranks, received, [1] * ranks)
-    shares = is_balanced / max(sum(writer.graph.composition.values()), 1)
+    shares = is_balanced / max(writer.graph.total_atoms, 1)
 
     # Each sweep has one row whatever the number of atoms, since an empty rank takes part too.
     own_sums = Buffer(totals.shape, torch.float64)

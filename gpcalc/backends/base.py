@@ -51,6 +51,10 @@ class GraphArrays(NamedTuple):
     def owned(self) -> int:
         return self.halo.plan.owned
 
+    @property
+    def total_atoms(self) -> int:
+        return sum(self.composition.values())
+
 
 class AtomArrays(NamedTuple):
     """What node operations may use beside their rows. Each array covers all owned atoms."""
@@ -115,7 +119,7 @@ class PairKernels(NamedTuple):
 class Backend(Protocol):
     """Everything that differs between kinds of device."""
 
-    programs_read_tables: bool  # if not, they compute their radial networks, which is as fast on a GPU
+    programs_read_tables: bool  # if not, they compute their radial networks
 
     def linear(self, linear: Linear, add_to_outputs: bool = False, add_to_gradient: bool = False) -> TileOperation:
         """A linear map. Its actions can add to their results instead of filling them."""

@@ -125,28 +125,17 @@ class PlannedEscn:
         return sorted(composition) if self._backend.programs_read_tables and is_exact_enough and is_worth_it else []
 
 
-def _interior_and_boundary(writer: PlanWriter) -> tuple[range, range]:
-    """Only the second have ghost senders."""
-    interior = writer.graph.halo.plan.interior
-    return range(interior), range(interior, writer.graph.owned)
-
-
 def _forward(writer: PlanWriter, block: BlockActions) -> None:
-    """The interior atoms are computed while the halo is in flight."""
-    interior, boundary = _interior_and_boundary(writer)
-    actions = block.forward()
     writer.sweep_owned(block.norm())
-    wait_for_ghosts = writer.start_fetch(block.local)
-    writer.plan.sweep(interior, actions, Tiling.EDGES)
-    wait_for_ghosts()
-    writer.plan.sweep(boundary, actions, Tiling.EDGES)
+    writer.sweep_while_fetching(block.local, block.forward(), Tiling.EDGES)
 
 
 def _reverse(writer: PlanWriter, block: BlockActions, grad_output: Buffer) -> Buffer:
     """Return the gradient of the block's input."""
-    interior, boundary = _interior_and_boundary(writer)
     writer.zero(block.grad_as_sender)
-    return _finish_reverse(writer, block, block.reverse(grad_output), boundary, interior)
+    writer.sweep_while_returning(block.grad_as_sender, block.reverse(grad_output), Tiling.EDGES)
+    writer.sweep_owned(block.norm_reverse())
+    return block.grad_features
 
 
 def _there_and_back(writer: PlanWriter, block: BlockActions, readout: Sequence[Action], grad_output: Buffer) -> Buffer:
@@ -155,22 +144,13 @@ def _there_and_back(writer: PlanWriter, block: BlockActions, readout: Sequence[A
     The edges' values then last for one tile, and are never computed again. Balanced channels forbid this, since the
     readout must wait for their sums over all atoms. Half of the interior hides each of the two exchanges.
     """
-    interior, boundary = _interior_and_boundary(writer)
+    half = writer.graph.halo.plan.interior // 2
     actions = [*block.forward(), *readout, *block.reverse(grad_output)]
     writer.sweep_owned(block.norm())
     wait_for_ghosts = writer.start_fetch(block.local)
     writer.zero(block.grad_as_sender)
-    writer.plan.sweep(interior[: len(interior) // 2], actions, Tiling.EDGES)
+    writer.plan.sweep(range(half), actions, Tiling.EDGES)
     wait_for_ghosts()
-    return _finish_reverse(writer, block, actions, boundary, interior[len(interior) // 2 :])
-
-
-def _finish_reverse(
-    writer: PlanWriter, block: BlockActions, actions: Sequence[Action], boundary: range, interior: range
-) -> Buffer:
-    writer.plan.sweep(boundary, actions, Tiling.EDGES)
-    wait_for_other_ranks = writer.start_return(block.grad_as_sender)
-    writer.plan.sweep(interior, actions, Tiling.EDGES)
-    wait_for_other_ranks()
+    writer.sweep_while_returning(block.grad_as_sender, actions, Tiling.EDGES, done=half)
     writer.sweep_owned(block.norm_reverse())
     return block.grad_features

@@ -94,7 +94,7 @@ class EscnActions:
         """They fill the energies, and the gradient of their sum."""
         graph = self.graph
         readout = self._stack.readout
-        constants = readout.constants(graph.numbers[: graph.owned], sum(graph.composition.values()))
+        constants = readout.constants(graph.numbers[: graph.owned], graph.total_atoms)
         scales = torch.full_like(constants, readout.scale)
         outputs = Buffer((graph.owned, 1), self.dtype)
         widths = tuple(layer.out_features for layer in escn_weights.linear_layers(readout.perceptron))

@@ -71,7 +71,6 @@ class FusedInteraction:
     def forward(self, writer: PlanWriter, inputs: NodeArrays) -> tuple[Buffer, list[Array]]:
         assert inputs.features is not None
         graph = writer.graph
-        interior = graph.halo.plan.interior
         atoms = AtomArrays(graph, inputs.multipliers)
         local = self._new_local(graph)
         output = Buffer((graph.owned, self._output_width), local.dtype)
@@ -80,10 +79,7 @@ class FusedInteraction:
         actions = [self._convolution.forward(graph, senders, self._update.messages), *update_actions]
 
         writer.sweep_owned(self._entry.forward(atoms, inputs.features, [local, output]))  # output = skip(hidden)
-        wait_for_ghosts = writer.start_fetch(local)
-        writer.plan.sweep(range(interior), actions, Tiling.RECEIVERS)
-        wait_for_ghosts()
-        writer.plan.sweep(range(interior, graph.owned), actions, Tiling.RECEIVERS)
+        writer.sweep_while_fetching(local, actions, Tiling.RECEIVERS)
 
         if not writer.saves_memory:
             return output, [local, *kept_by_update]
@@ -97,7 +93,6 @@ class FusedInteraction:
     ) -> NodeArrays:
         assert inputs.features is not None
         graph = writer.graph
-        interior = graph.halo.plan.interior
         atoms = _atoms_for_reverse(writer, inputs)
         local, *kept_by_update = saved
         if writer.saves_memory:
@@ -108,10 +103,7 @@ class FusedInteraction:
         actions.append(self._convolution.reverse(graph, senders, self._update.messages, grad_vectors, grad_local))
 
         writer.zero(grad_local)
-        writer.plan.sweep(range(interior, graph.owned), actions, Tiling.RECEIVERS)  # only these have ghost senders
-        wait_for_other_ranks = writer.start_return(grad_local)
-        writer.plan.sweep(range(interior), actions, Tiling.RECEIVERS)
-        wait_for_other_ranks()
+        writer.sweep_while_returning(grad_local, actions, Tiling.RECEIVERS)
 
         grad_outputs = [grad_local, grad_output]
         actions, grad_features = self._entry.reverse(atoms, inputs.features, grad_outputs, writer.saves_memory)

@@ -23,6 +23,22 @@ class PlanWriter:
         """Run actions of node operations on all owned atoms."""
         self.plan.sweep(range(self.graph.owned), actions)
 
+    def sweep_while_fetching(self, local: Array, actions: Sequence[Action], tiling: Tiling) -> None:
+        """Run actions that read the ghosts' rows of `local`. The interior atoms are computed while those travel."""
+        interior = self.graph.halo.plan.interior
+        wait_for_ghosts = self.start_fetch(local)
+        self.plan.sweep(range(interior), actions, tiling)
+        wait_for_ghosts()
+        self.plan.sweep(range(interior, self.graph.owned), actions, tiling)
+
+    def sweep_while_returning(self, local: Array, actions: Sequence[Action], tiling: Tiling, done: int = 0) -> None:
+        """The same for actions that add to the ghosts' rows. The first `done` interior atoms are left out."""
+        interior = self.graph.halo.plan.interior
+        self.plan.sweep(range(interior, self.graph.owned), actions, tiling)  # only these have ghost senders
+        wait_for_other_ranks = self.start_return(local)
+        self.plan.sweep(range(done, interior), actions, tiling)
+        wait_for_other_ranks()
+
     def zero(self, target: Array) -> None:
         self.plan.sweep(range(len(target)), [self.backend.chore("other", chores.zero, target=target)])
 

@@ -40,13 +40,13 @@ class Family(NamedTuple):
             bytes either, since a rank frees them before the network is built.
         build_network: Turns the contents into a module that keeps the model contract, for the head that was asked for.
         unknown_parts: Names the options or modules in the contents that the reader does not know. Any of them might
-            change the energy, so a file that has some is refused. None means that the reader overlooks nothing.
+            change the energy, so a file that has some is refused.
     """
 
     title: str
     read_contents: Callable[[bytes | memoryview, ReaderOptions], Any]
     build_network: Callable[[Any, ReaderOptions], nn.Module]
-    unknown_parts: Callable[[Any], list[str]] | None
+    unknown_parts: Callable[[Any], list[str]]
 
 
 # Converted files store these keys, so a key never changes.

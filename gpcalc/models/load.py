@@ -32,17 +32,17 @@ def load_model(
         InputError: `head` does not suit the model.
         ModelError: The file cannot be read, or the model breaks the contract.
     """
-    options = ReaderOptions(head=head, dtype=dtype, trust=trust)
+    options = ReaderOptions(head=head, dtype=dtype)
     with naming(source.name):
         if isinstance(source, Checkpoint):
-            model = _build(source, options)
+            model = _build(source, options, trust)
         elif source.is_module:
             choose_head(head, heads=())
             model = pickle.loads(source.content)
         else:
             checkpoint = _read(source, options)
             source.release()
-            model = _build(checkpoint, options)
+            model = _build(checkpoint, options, trust)
     model = cast(check_contract(model).cpu(), dtype)
     return model.eval().requires_grad_(False)
 
@@ -73,22 +73,20 @@ def _read(source: ModelSource, options: ReaderOptions) -> Checkpoint:
     return Checkpoint(source.name, key, contents, was_converted, is_in_catalogue=source.entry is not None)
 
 
-def _build(checkpoint: Checkpoint, options: ReaderOptions) -> nn.Module:
+def _build(checkpoint: Checkpoint, options: ReaderOptions, trust: bool) -> nn.Module:
     family = FAMILIES[checkpoint.family]
     with explaining_errors(family.title):
         network = family.build_network(checkpoint.contents, options)
     # The catalogue's models need no check: they run in the releases of the makers' code that the readers follow.
     if not checkpoint.is_in_catalogue:
         # A file that has been converted must always open.
-        _check_for_unknown_parts(checkpoint, only_warn=options.trust or checkpoint.was_converted)
+        _check_for_unknown_parts(checkpoint, only_warn=trust or checkpoint.was_converted)
     return network
 
 
 def _check_for_unknown_parts(checkpoint: Checkpoint, only_warn: bool) -> None:
     """Refuse a file with options or modules that its reader would overlook, or warn of them."""
     family = FAMILIES[checkpoint.family]
-    if family.unknown_parts is None:
-        return
     with explaining_errors(family.title):
         parts = family.unknown_parts(checkpoint.contents)
     if not parts:

@@ -16,7 +16,6 @@ class ReaderOptions(NamedTuple):
 
     head: str | None = None  # which output of a model that was trained on several data sets
     dtype: torch.dtype = torch.float64  # what the network will run in; `load_model` casts it after it is built
-    trust: bool = False  # whether the file may have parts that the reader does not know
 
 
 def choose_head(head: str | None, heads: Sequence[str]) -> int:
