@@ -81,7 +81,7 @@ def driver_seconds(atoms: Atoms, layout: Layout, edge_counts: np.ndarray, cutoff
         reports.append(Reached(spent if rank == 0 else None, {name: rows.copy() for name in start.arrays}, None))
         virials = np.zeros((len(ids), 6), np.float32)
         counts = edge_counts[ids].astype(np.int32)
-        results = Stepped(np.zeros(len(ids)), rows, virials, counts, 0.0, np.zeros(6), None, 0)
+        results = Stepped(np.zeros(len(ids)), rows, virials, counts, 0.0, np.zeros(6), None, 0, None)
         answers.append(Advanced(reports[-1], evaluations=1, rebuilds=0, results=results))
 
     def repartition() -> None:

@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from gpcalc.dynamics.dynamics import Dynamics
     from gpcalc.pool.launchers.attached import attach
     from gpcalc.progress import show_progress
+    from gpcalc.runs.green_kubo import thermal_conductivity
     from gpcalc.runs.records import diffusion_coefficients
     from gpcalc.runs.run import CheckpointedRun
+    from gpcalc.training.train import train
 
 __all__ = [
     "CheckpointedRun",
@@ -34,6 +36,8 @@ __all__ = [
     "attach",
     "diffusion_coefficients",
     "show_progress",
+    "thermal_conductivity",
+    "train",
 ]
 
 # The module of each name that is imported only on first use, so that gpcalc.parallel and gpcalc.nn work without ASE.
@@ -44,6 +48,8 @@ _HOMES = {
     "attach": "pool.launchers.attached",
     "diffusion_coefficients": "runs.records",
     "show_progress": "progress",
+    "thermal_conductivity": "runs.green_kubo",
+    "train": "training.train",
 }
 
 

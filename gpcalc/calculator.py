@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike
 
 from gpcalc.catalogue.source import resolve_model
 from gpcalc.domain.structure import Structure
-from gpcalc.errors import InputError
+from gpcalc.errors import InputError, NoHeatFlux
+from gpcalc.motion.heat_flux import checked_velocities, convective_flux
 from gpcalc.pool.engine import Engine
 from gpcalc.pool.evaluation import Evaluation
 from gpcalc.pool.html import facts_table
@@ -25,6 +26,7 @@ from gpcalc.pool.report import Report
 from gpcalc.protocol.settings import Settings, did_you_mean
 
 _ALWAYS_RECORDED = ("model", "model_sha256", "dtype")
+_FLUXES = ("heat_flux", "heat_flux_potential")
 _LEADING_ROWS = 8  # of an array, which are compared first
 _FEW_VALUES = 4096
 _COMPARED = {
@@ -33,6 +35,10 @@ _COMPARED = {
     "cell": attrgetter("cell.array"),
     "pbc": attrgetter("pbc"),
 }
+
+
+class _MissingProperty(InputError, PropertyNotImplementedError):
+    """Scripts may catch either gpcalc's error or ASE's."""
 
 
 class GPCalculator(Calculator):
@@ -51,6 +57,8 @@ class GPCalculator(Calculator):
     | `forces` | `[atoms, 3]` | eV/Å |
     | `stress` | `[6]`, in ASE's sign and Voigt order | eV/Å³ |
     | `stresses` | `[atoms, 6]` | eV/Å³ |
+
+    `get_property("heat_flux", atoms)` and `"heat_flux_potential"` give `[3]`, in eV Å per ASE's unit of time.
 
     Threads that call one calculator take turns. A copy made by `copy.deepcopy` or `pickle` carries the weights and the
     results, and starts its own pool when it needs one.
@@ -89,7 +97,8 @@ class GPCalculator(Calculator):
         ModelError: If the model cannot be found or read.
     """
 
-    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012
+    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses", *_FLUXES]  # noqa: RUF012
+    _fluxes: dict[str, np.ndarray]  # of `atoms`. They are not in `results`, where parts of ASE refuse unknown names.
     _evaluation: Evaluation | None  # the step behind `results`, from which the per-atom properties are made on request
 
     def __init__(
@@ -190,7 +199,8 @@ class GPCalculator(Calculator):
         ASE's `get_potential_energy`, `get_forces` and the like all call this.
 
         Args:
-            name: One of `energy`, `free_energy`, `energies`, `forces`, `stress` and `stresses`.
+            name: One of `energy`, `free_energy`, `energies`, `forces`, `stress`, `stresses`, `heat_flux` and
+                `heat_flux_potential`. The last two also follow the atoms' momenta and masses.
             atoms: The structure. By default it is that of the last calculation.
             allow_calculation: If False, None is returned in place of a property that is not stored.
 
@@ -198,7 +208,31 @@ class GPCalculator(Calculator):
             A float, or a copy of the stored array.
         """
         with self._engine.lock:
-            return super().get_property(name, atoms, allow_calculation)
+            if name not in _FLUXES:
+                return super().get_property(name, atoms, allow_calculation)
+            if not allow_calculation and not self._has_fluxes_of(self.atoms if atoms is None else atoms):
+                return None
+            return self._fluxes_of(self._given_or_last(atoms))[name].copy()
+
+    def _has_fluxes_of(self, atoms: Atoms | None) -> bool:
+        if atoms is None or self.atoms is None or not self._fluxes or self.check_state(atoms):
+            return False
+        has_same_masses = np.array_equal(atoms.get_masses(), self.atoms.get_masses())
+        return has_same_masses and np.array_equal(atoms.get_momenta(), self.atoms.get_momenta())
+
+    def _fluxes_of(self, atoms: Atoms) -> dict[str, np.ndarray]:
+        """Return both fluxes. The step that computes them gives the other results too."""
+        if not self._has_fluxes_of(atoms):
+            masses = atoms.get_masses()
+            velocities = checked_velocities(atoms.get_momenta(), masses)
+            try:
+                evaluation = self._evaluate(atoms, velocities)
+            except NoHeatFlux as refusal:
+                raise _MissingProperty(str(refusal)) from None
+            potential = evaluation.potential_heat_flux()
+            whole = potential + convective_flux(evaluation.energies(), masses, velocities)
+            self._fluxes = dict(zip(_FLUXES, (whole, potential), strict=True))
+        return self._fluxes
 
     def calculate(
         self,
@@ -211,7 +245,7 @@ class GPCalculator(Calculator):
         Args:
             atoms: The structure, which is not changed. By default it is that of the last calculation.
             properties: The energy and the forces are always stored, and so is the stress if the cell has a volume.
-                `energies` and `stresses` are stored only if they are named here, because ASE writes all of `results`
+                The others are stored only if they are named here, because ASE writes all of `results`
                 into every frame of a trajectory.
             system_changes: It is ignored. The calculator finds out itself what has changed.
 
@@ -226,20 +260,22 @@ class GPCalculator(Calculator):
             wanted = set(properties or ())
             if wanted & {"stress", "stresses"} and not _structure(atoms).volume:
                 raise PropertyNotImplementedError("stress needs a volume, but the cell is missing or not 3D")
+            fluxes = {name: self._fluxes_of(atoms)[name].copy() for name in wanted.intersection(_FLUXES)}
             evaluation = self._evaluation
             if evaluation is None or not self.results or self.check_state(atoms):
                 evaluation = self._evaluate(atoms)
+            self.results.update(fluxes)
             if "energies" in wanted:
                 self.results["energies"] = evaluation.energies()
             if "stresses" in wanted:
                 self.results["stresses"] = evaluation.stresses()
 
-    def _evaluate(self, atoms: Atoms) -> Evaluation:
+    def _evaluate(self, atoms: Atoms, velocities: np.ndarray | None = None) -> Evaluation:
         """Run one step on the pool, and store its results beside a copy of the atoms."""
         self.reset()  # whatever fails below, old results are not left beside new positions
         snapshot = _copy_without_info(atoms)
         structure = replace(_structure(snapshot), info=dict(atoms.info))
-        evaluation = step.run(self._engine, structure)
+        evaluation = step.run(self._engine, structure, velocities)
         self._store(snapshot, atoms, evaluation)
         return evaluation
 
@@ -276,6 +312,7 @@ class GPCalculator(Calculator):
         """Drop the results. The pool goes on running."""
         super().reset()
         self._evaluation = None
+        self._fluxes = {}
 
     def get_spin_polarized(self) -> bool:
         """Return False: the models have no spin density."""
@@ -301,8 +338,8 @@ class GPCalculator(Calculator):
     def get_hessian(self, atoms: Atoms | None = None, indices: ArrayLike | None = None) -> np.ndarray:
         """Compute the second derivatives of the energy with respect to the positions. Constraints are ignored.
 
-        They are analytic, except for the dispersion's part, which is a central difference of its analytic forces.
-        They run on the plain kernels, so they take several MB for each atom.
+        For a built-in model they are differences of the fused kernels' forces in float64, whatever the dtype. For your
+        own model, and with `kernels="plain"`, autograd gives them. A calculation that takes a while shows its progress.
 
         Args:
             atoms: The structure. By default it is that of the last calculation.
@@ -437,6 +474,7 @@ def results_kept(calc: GPCalculator, atoms: Atoms) -> Iterator[None]:
         if evaluation is None or calc._evaluation is evaluation or calc._engine is not engine:
             return
         if calc.check_state(atoms):
+            calc.reset()
             calc.atoms = snapshot
             calc.results = evaluation.standard_results()
             calc._evaluation = evaluation

@@ -19,6 +19,10 @@ class InputError(GPCalcError, ValueError):
     """
 
 
+class NoHeatFlux(InputError):
+    """The model has no exact heat flux."""
+
+
 class ModelError(GPCalcError):
     """A model cannot be found or read, breaks the model contract, or gives results that are not finite."""
 

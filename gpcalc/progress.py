@@ -1,7 +1,6 @@
 """A progress bar for dynamics and for ASE's optimisers."""
 
 import math
-import sys
 import time
 from collections import deque
 from typing import Any, NamedTuple, TypeVar
@@ -13,11 +12,10 @@ from tqdm import tqdm
 
 from gpcalc.dynamics.dynamics import Dynamics
 from gpcalc.errors import InputError
+from gpcalc.runtime.bars import progress_bar
 
 Runner = TypeVar("Runner")
 
-_SECONDS_PER_REDRAW = 0.5
-_SECONDS_PER_LINE = 10
 _SECONDS_PER_DAY = 86400
 _NANOSECOND = 1e6 * units.fs
 
@@ -57,25 +55,6 @@ def show_progress(dynamics: Runner) -> Runner:
     return dynamics
 
 
-def meter(name: str, unit: str, **options: Any) -> tqdm:
-    """Make a tqdm that is a bar in a terminal or a notebook, and a whole line now and then in a batch job's log."""
-    if "ipykernel" in sys.modules:  # a notebook, which would show standard error in red
-        return tqdm(desc=name, unit=unit, file=sys.stdout, mininterval=_SECONDS_PER_REDRAW, **options)
-    if sys.stderr.isatty():
-        return tqdm(desc=name, unit=unit, file=sys.stderr, mininterval=_SECONDS_PER_REDRAW, **options)
-    return _Lines(desc=name, unit=unit, file=sys.stderr, mininterval=_SECONDS_PER_LINE, miniters=1, **options)
-
-
-class _Lines(tqdm):
-    """A tqdm that prints a new line each time, instead of drawing over the last one."""
-
-    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        layout = "{desc}: {n}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
-        fields = self.format_dict | {"bar_format": layout}
-        print(self.format_meter(**fields), file=self.fp, flush=True)
-        return True
-
-
 class _Watcher:
     """`Dynamics` calls `update` at each of its stops, about twice a second in between, and when a run is over."""
 
@@ -89,7 +68,7 @@ class _Watcher:
             if is_over:
                 return
             self._start_time = time.perf_counter()
-            self._bar = meter("Dynamics", "step", initial=step, total=self._dynamics.max_steps)
+            self._bar = progress_bar("Dynamics", "step", initial=step, total=self._dynamics.max_steps)
         seconds = time.perf_counter() - self._start_time
         self._bar.total = self._dynamics.max_steps
         self._bar.set_postfix_str(_describe(kelvin, (step - self._bar.initial) * self._dynamics.dt, seconds), False)
@@ -128,7 +107,7 @@ class _Observer:
             self._first_step = step
             self._start_time = time.perf_counter()
             name = type(self._dynamics).__name__
-            self._bar = meter(name, "step", initial=step, total=self._status().last_step)
+            self._bar = progress_bar(name, "step", initial=step, total=self._status().last_step)
             self._largest_forces.clear()
 
         status = self._status()

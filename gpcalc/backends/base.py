@@ -46,6 +46,7 @@ class GraphArrays(NamedTuple):
     vectors: Array  # [room for edges, 3]
     halo: Halo
     workspace: Workspace
+    unmoved_vectors: Array | None = None  # if `vectors` have been stretched: those by which edges are chosen
 
     @property
     def owned(self) -> int:

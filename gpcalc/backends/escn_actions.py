@@ -60,7 +60,8 @@ class EscnActions:
             weights[:, 0].copy_(encoder.is_near_enough(vectors, edge_starts))
 
         if encoder.drops_some(graph.most_neighbours):
-            action = Action("neighbours", choose, {"vectors": graph.vectors, "edge_starts": graph.edge_starts})
+            vectors = graph.vectors if graph.unmoved_vectors is None else graph.unmoved_vectors
+            action = Action("neighbours", choose, {"vectors": vectors, "edge_starts": graph.edge_starts})
             self._writer.plan.sweep(range(graph.owned), [action], Tiling.WHOLE)
         return weights
 

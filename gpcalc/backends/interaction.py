@@ -4,6 +4,8 @@ The *interior* atoms are the owned ones whose senders are all owned too. They co
 are computed while the halo is in flight, in both directions.
 """
 
+import copy
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -11,11 +13,14 @@ from torch import nn
 
 from gpcalc.backends import chores
 from gpcalc.backends.base import AtomArrays, Backend, GraphArrays, Senders
-from gpcalc.backends.plan import Array, Buffer, Tiling
+from gpcalc.backends.plan import Action, Array, Buffer, Tiling
 from gpcalc.backends.sequence import FusedEntry, FusedUpdate
 from gpcalc.backends.writer import PlanWriter
+from gpcalc.kernels.signature import TileBuffer
 from gpcalc.nn.equivariant.interaction import Interaction, Readout
 from gpcalc.nn.equivariant.operation import AtomValues, OperationSequence
+
+Listener = Callable[[TileBuffer], Action]  # makes one more action that reads the gradient of a tile's messages
 
 
 class NodeArrays(NamedTuple):
@@ -64,11 +69,28 @@ class FusedInteraction:
         self._update = FusedUpdate(backend, block.after, list(block.update))
         self._local_width = block.before.output_width
         self._output_width = block.skip.output_width
+        self._listener: Listener | None = None
+
+    def with_listener(self, listener: Listener) -> "FusedInteraction":
+        """The same block, whose reverse pass also runs the listener's action."""
+        other = copy.copy(self)
+        other._listener = listener
+        return other
 
     def _new_local(self, graph: GraphArrays) -> Buffer:
         return Buffer((len(graph.numbers), self._local_width), graph.vectors.dtype)
 
+    def sent_features(self, writer: PlanWriter, inputs: NodeArrays) -> Buffer:
+        """Write only the beginning of the forward pass, and return `local`."""
+        assert inputs.features is not None
+        local = self._new_local(writer.graph)
+        writer.sweep_owned(self._entry.forward(AtomArrays(writer.graph, inputs.multipliers), inputs.features, [local]))
+        wait_for_ghosts = writer.start_fetch(local)
+        wait_for_ghosts()
+        return local
+
     def forward(self, writer: PlanWriter, inputs: NodeArrays) -> tuple[Buffer, list[Array]]:
+        """Unless the writer saves memory, the first of the arrays that are kept is `local`."""
         assert inputs.features is not None
         graph = writer.graph
         atoms = AtomArrays(graph, inputs.multipliers)
@@ -101,6 +123,8 @@ class FusedInteraction:
         senders = Senders(graph.senders, graph.numbers, local)
         actions = self._update.reverse(atoms, kept_by_update, grad_output)
         actions.append(self._convolution.reverse(graph, senders, self._update.messages, grad_vectors, grad_local))
+        if self._listener is not None:
+            actions.append(self._listener(self._update.messages))
 
         writer.zero(grad_local)
         writer.sweep_while_returning(grad_local, actions, Tiling.RECEIVERS)

@@ -1,13 +1,13 @@
 """A whole network's forward and reverse passes, as one part of a plan."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
-import torch
 from torch import Tensor
 
 from gpcalc.backends import chores
 from gpcalc.backends.base import Backend
-from gpcalc.backends.interaction import NodeArrays, PlannedLayer, plan_layer
+from gpcalc.backends.interaction import FusedInteraction, Listener, NodeArrays, PlannedLayer, plan_layer
 from gpcalc.backends.plan import Array, Buffer
 from gpcalc.backends.writer import PlanWriter
 from gpcalc.nn.equivariant.interaction import Interaction, Readout
@@ -55,8 +55,13 @@ class PlannedNetwork:
             meter.tick()
         self._repulsion_tables = None if stack.repulsion is None else stack.repulsion.tables(stack.scale.device)
 
-    def write(self, writer: PlanWriter, energies: Array, grad_vectors: Array) -> None:
-        """Fill `energies`, which is [owned] in float64, and add their sum's gradient to `grad_vectors`."""
+    def write(
+        self, writer: PlanWriter, energies: Array, grad_vectors: Array, listeners: Mapping[int, Listener] | None = None
+    ) -> None:
+        """Fill `energies`, which is [owned] in float64, and add their sum's gradient to `grad_vectors`.
+
+        Blocks that take features may have `listeners`, by their indices.
+        """
         graph = writer.graph
         numbers = graph.numbers[: graph.owned]
         scales = self._stack.scale.index_select(0, numbers)
@@ -64,12 +69,47 @@ class PlannedNetwork:
         writer.copy(shifts.view(graph.owned, 1), energies.view(graph.owned, 1))
         self._write_repulsion(writer, scales, energies, grad_vectors)
 
-        densities = None
-        if self._stack.densities is not None:
-            densities = self._call(writer, self._stack.densities, NodeArrays())
+        densities = self._write_densities(writer)
         stages = self._write_forward(writer, densities, scales, energies)
+        for index, listener in (listeners or {}).items():
+            block = stages[index].block
+            listening = cast(FusedInteraction, block.layer).with_listener(listener)
+            stages[index] = stages[index]._replace(block=block._replace(layer=listening))
         grad_readouts = scales.to(graph.vectors.dtype).view(graph.owned, 1)
         self._write_reverse(writer, densities, stages, grad_readouts, grad_vectors)
+
+    def write_sent_features(self, writer: PlanWriter) -> dict[int, Buffer]:
+        """Write a forward pass up to the last convolution. Return each convolution's input but the first's."""
+        writer.saves_memory = False  # so that each block keeps just that
+        densities = self._write_densities(writer)
+        last = len(self._stack.blocks) - 1
+        sent = {}
+        features = None
+        for index, layer in enumerate(self._stack.blocks):
+            _, multipliers = self._write_multipliers(writer, densities, index)
+            inputs = NodeArrays(features, multipliers)
+            if index < last:
+                features, kept = self._layers[layer].forward(writer, inputs)
+                if index > 0:
+                    sent[index] = cast(Buffer, kept[0])
+            elif index > 0:
+                sent[index] = cast(FusedInteraction, self._layers[layer]).sent_features(writer, inputs)
+        return sent
+
+    def _write_densities(self, writer: PlanWriter) -> _Call | None:
+        return None if self._stack.densities is None else self._call(writer, self._stack.densities, NodeArrays())
+
+    def _write_multipliers(
+        self, writer: PlanWriter, densities: _Call | None, index: int
+    ) -> tuple[_Call | None, Array | None]:
+        """Return the call that gives a block's multipliers, if there is one, and the multipliers."""
+        graph = writer.graph
+        if densities is not None:
+            divisor = self._call(writer, self._stack.divisors[index], NodeArrays(densities.output))
+            return divisor, divisor.output.view(graph.owned)
+        if self._stack.has_multipliers:
+            return None, graph.numbers.new_ones(graph.owned, dtype=graph.vectors.dtype)
+        return None, None
 
     def _call(self, writer: PlanWriter, layer: Interaction | Readout, inputs: NodeArrays) -> _Call:
         planned = self._layers[layer]
@@ -79,18 +119,10 @@ class PlannedNetwork:
         self, writer: PlanWriter, densities: _Call | None, scales: Tensor, energies: Array
     ) -> list[_Stage]:
         stack = self._stack
-        graph = writer.graph
-        multipliers: Array | None = None
-        if stack.has_multipliers:
-            multipliers = torch.ones_like(scales, dtype=graph.vectors.dtype)
-
         stages = []
         features = None
         for index, layer in enumerate(stack.blocks):
-            divisor = None
-            if densities is not None:
-                divisor = self._call(writer, stack.divisors[index], NodeArrays(densities.output))
-                multipliers = divisor.output.view(graph.owned)
+            divisor, multipliers = self._write_multipliers(writer, densities, index)
             block = self._call(writer, layer, NodeArrays(features, multipliers))
             features = block.output
             readout = None

@@ -34,7 +34,8 @@ class RadialTables:
         self._lanes = lanes
         self._dtype = dtype_name(radial.frequencies.dtype)
         self._itemsize = radial.frequencies.element_size()
-        self.least_order = _ORDERS[self._dtype][0]
+        self._orders = [order for order in _ORDERS[self._dtype] if order >= limits.least_order]
+        self.least_order = self._orders[0]
         self._exact = copy.deepcopy(radial).cpu().double().requires_grad_(False)
         # The network has far more outputs than hidden values. So the splines are fitted to the outputs' coordinates
         # in an orthonormal basis of their span, where errors have the same size, and are expanded only when packed.
@@ -75,7 +76,7 @@ class RadialTables:
         """One spline for each scale, of the lowest order that is accurate enough and expected to fit the budget."""
         # The middle one of each of a few equal parts of the scales.
         samples = [scales[(2 * n + 1) * len(scales) // (2 * _SAMPLES)] for n in range(_SAMPLES)]
-        *lower_orders, highest = _ORDERS[self._dtype]
+        *lower_orders, highest = self._orders
         for order in lower_orders:
             with contextlib.suppress(TooRough):
                 expected = self._packed_bytes([self._spline(order, scale) for scale in samples]) / _SAMPLES

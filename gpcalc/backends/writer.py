@@ -1,5 +1,6 @@
 """Writes the entries of a plan that every layer has: sweeps over the atoms, moves of rows, and halo exchanges."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -18,6 +19,12 @@ class PlanWriter:
         self.graph = graph
         self.plan = Plan(graph.workspace, graph.halo.link)
         self.saves_memory = len(graph.numbers) > _ATOMS_OF_A_SMALL_RANK  # by computing some arrays twice
+
+    def for_graph(self, graph: GraphArrays) -> "PlanWriter":
+        """A writer of the same plan, for other vectors of the same edges."""
+        other = copy.copy(self)
+        other.graph = graph
+        return other
 
     def sweep_owned(self, actions: Sequence[Action]) -> None:
         """Run actions of node operations on all owned atoms."""

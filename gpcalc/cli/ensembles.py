@@ -33,7 +33,7 @@ def check_ensemble(args: argparse.Namespace, atoms: Atoms) -> None:
 
 
 def check_statistics(args: argparse.Namespace, atoms: Atoms) -> None:
-    """Refuse displacements and distribution functions that cannot be recorded."""
+    """Refuse displacements, distribution functions and heat fluxes that cannot be recorded."""
     if args.rdf_cutoff is not None and not args.rdf_interval:
         raise InputError("--rdf-cutoff needs --rdf-interval")
     constraint = constraint_for_ase(atoms)
@@ -41,6 +41,8 @@ def check_statistics(args: argparse.Namespace, atoms: Atoms) -> None:
         raise InputError(
             f"the constraint {constraint} needs ASE's integrator, which has no --msd-interval and no --rdf-interval"
         )
+    if constraint and args.heat_flux:
+        raise InputError(f"the constraint {constraint} needs ASE's integrator, which has no --heat-flux")
 
 
 def constraint_for_ase(atoms: Atoms) -> str | None:
@@ -64,4 +66,5 @@ def on_ranks(args: argparse.Namespace, atoms: Atoms, ramp_steps: int) -> Dynamic
         msd_interval=args.msd_interval,
         rdf_interval=args.rdf_interval,
         rdf_cutoff=args.rdf_cutoff,
+        heat_flux_interval=args.heat_flux,
     )

@@ -16,7 +16,7 @@ from gpcalc.cli.spool import Spool
 from gpcalc.cli.structures import announce, read_frames
 from gpcalc.cli.writing import Writer, format_with_results, frame_writer, write_extxyz
 from gpcalc.errors import GPCalcError
-from gpcalc.progress import meter
+from gpcalc.runtime.bars import progress_bar
 from gpcalc.runtime.files import replacing
 from gpcalc.runtime.signals import Interrupts
 
@@ -62,7 +62,7 @@ class _Labelling:
                 frames = Spool(self._unlabelled_frames(), file)
                 first = next(iter(frames))
                 announce(self._args, first, index=0, count=frames.count, is_cut_short=frames.error is not None)
-                with meter("Frames", "frame", total=frames.count, delay=2) as bar:
+                with progress_bar("Frames", "frame", total=frames.count, delay=2) as bar:
                     for atoms in frames:
                         frame = self._with_results(atoms, calc)
                         with interrupts.held():

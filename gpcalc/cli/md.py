@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from ase import Atoms
@@ -13,15 +14,18 @@ from ase.md.md import MolecularDynamics
 from gpcalc.cli import ase_integrators, ensembles, options, starting, supercell, velocities
 from gpcalc.cli.labels import labelled
 from gpcalc.cli.writing import write_structure
+from gpcalc.dynamics.dynamics import Dynamics
 from gpcalc.errors import InputError
 from gpcalc.progress import show_progress
 from gpcalc.runs import physics
 from gpcalc.runs.checkpoint import CHECKPOINT, Checkpoint
 from gpcalc.runs.directory import RunDirectory
+from gpcalc.runs.green_kubo import write_table
 from gpcalc.runs.integrators import ON_RANKS
 from gpcalc.runs.loop import run_until
 
 _FINAL = "final.extxyz"
+_FLUX_TABLE = "heat_flux.csv"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--msd-interval", type=options.count, metavar="STEPS", help=between.format("mean squared displacements"))
     add("--rdf-interval", type=options.count, metavar="STEPS", help=between.format("radial distribution functions"))
     add("--rdf-cutoff", type=options.positive, metavar="Å", help="how far those reach (default: 8)")
+    add("--heat-flux", type=options.count, metavar="STEPS", help=between.format("heat flux, for the conductivity"))
     add("--checkpoint-seconds", type=options.not_negative, default=300.0, metavar="S", help="(default: 300)")
     options.add_calculator(parser)
 
@@ -94,7 +99,6 @@ def execute(args: argparse.Namespace) -> None:
         dynamics.attach(ramps.set_targets)
 
     steps = notes["steps"]
-    final = args.output / _FINAL  # only a run that can go on takes the old one away
     print(f"{len(atoms):,} atoms, {args.ensemble}, seed {args.seed}: from step {dynamics.nsteps} to {steps}")
     with directory.alone(), calc:  # the pool may be slow to start, so the directory is held first
         options.warn_of_unread_state(args, atoms)
@@ -106,9 +110,17 @@ def execute(args: argparse.Namespace) -> None:
             notes=notes,
             checkpoint_seconds=args.checkpoint_seconds,
             how_to_resume=f"run: gpcalc md --resume --output={shlex.quote(str(args.output))}",
-            on_start=partial(final.unlink, missing_ok=True) if dynamics.nsteps < steps else None,
+            on_start=partial(_remove_last_results, args.output) if dynamics.nsteps < steps else None,
         )
-        write_structure(final, labelled(atoms))
+        write_structure(args.output / _FINAL, labelled(atoms))
+        if isinstance(dynamics, Dynamics) and args.heat_flux:
+            write_table(args.output / _FLUX_TABLE, dynamics.get_heat_flux())
+
+
+def _remove_last_results(folder: Path) -> None:
+    """Only a run that can go on takes away what an earlier end has left."""
+    for name in (_FINAL, _FLUX_TABLE):
+        (folder / name).unlink(missing_ok=True)
 
 
 def _is_on_ranks(atoms: Atoms, stored: Checkpoint | None) -> bool:

@@ -1,23 +1,28 @@
-"""Draw all that a run has recorded, and print its diffusion coefficients."""
+"""Draw all that a run has recorded, and print its diffusion coefficients and its thermal conductivity."""
 
 import argparse
 from pathlib import Path
 
 from gpcalc.cli import options
 from gpcalc.errors import InputError
+from gpcalc.runs.conductivity import Conductivity
+from gpcalc.runs.green_kubo import conductivity_of, thermal_conductivity
 from gpcalc.runs.log import PICOSECOND
 from gpcalc.runs.records import Records, coefficients_of
 from gpcalc.runtime.files import replacing
 
 _PICTURE = "plot.png"
+_OF_SEVERAL = "conductivity.png"
 _ENDINGS = (".png", ".pdf", ".svg", ".jpg", ".jpeg", ".eps")
 _DOTS_PER_INCH = 130
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options of `gpcalc plot`."""
-    parser.add_argument("directory", type=Path, help="that of `gpcalc md` or of a script's run, which may be going on")
-    meaning = f"a {', '.join(_ENDINGS)} file (default: {_PICTURE} in the directory, which is drawn anew each time)"
+    runs = "that of `gpcalc md` or of a script's run, which may be going on; several give their joint conductivity"
+    parser.add_argument("directories", type=Path, nargs="+", metavar="directory", help=runs)
+    default = f"{_PICTURE} in the directory, or {_OF_SEVERAL} in the first of several; these are drawn anew each time"
+    meaning = f"a {', '.join(_ENDINGS)} file (default: {default})"
     options.add_output(parser, meaning, required=False)
 
 
@@ -27,9 +32,15 @@ def execute(args: argparse.Namespace) -> None:
         if args.output.suffix.lower() not in _ENDINGS:
             raise InputError(f"cannot write {args.output}: a picture's name must end in one of {', '.join(_ENDINGS)}")
         options.check_output(args)
-    records = Records.read(args.directory)
-    _print_results(records)
-    _draw(records, args.output or args.directory / _PICTURE)
+    first, *others = args.directories
+    if others:
+        result = thermal_conductivity(args.directories)
+        print(f"Thermal conductivity of {len(args.directories)} runs, with its 95% confidence interval: {result}")
+        _draw(result, args.output or first / _OF_SEVERAL)
+    else:
+        records = Records.read(first)
+        _print_results(records)
+        _draw(records, args.output or first / _PICTURE)
 
 
 def _print_results(records: Records) -> None:
@@ -39,6 +50,9 @@ def _print_results(records: Records) -> None:
     picoseconds = header["step"] * header["timestep"] / PICOSECOND
     formula = records.stored.atoms().get_chemical_formula()
     print(f"{formula}, saved at step {header['step']:,} ({picoseconds:.6g} ps)")
+    if records.fluxes is not None and records.fluxes.volumes.all():
+        result = conductivity_of([(records.fluxes, header["setup"])])
+        print(f"Thermal conductivity, with its 95% confidence interval: {result}", flush=True)
     if records.msd is None:
         print("No diffusion coefficients: the run has not recorded displacements, as --msd-interval makes it do")
         return
@@ -47,14 +61,17 @@ def _print_results(records: Records) -> None:
         print(f"  {symbol:<2}  {result}", flush=True)
 
 
-def _draw(records: Records, path: Path) -> None:
+def _draw(subject: Records | Conductivity, path: Path) -> None:
     # The other commands should not wait for matplotlib's import.
     from matplotlib.figure import Figure
 
-    from gpcalc.plot.runs import draw_records
+    from gpcalc.plot.runs import draw_conductivity, draw_records
 
     figure = Figure()  # one that pyplot has not made needs no screen
-    draw_records(figure, records)
+    if isinstance(subject, Records):
+        draw_records(figure, subject)
+    else:
+        draw_conductivity(figure, subject)
     try:
         with replacing(path) as partial:
             figure.savefig(partial, dpi=_DOTS_PER_INCH)

@@ -37,6 +37,7 @@ _DEFAULTS |= {
     "msd_interval": 0,
     "rdf_interval": 0,
     "rdf_cutoff": None,
+    "heat_flux": 0,
     "repeat": supercell.ONCE,
 }
 # The model may have moved, or may need more trust from a later gpcalc. `md` compares its checksum instead.

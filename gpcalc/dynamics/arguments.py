@@ -30,6 +30,7 @@ def checked_recipe(
     msd_interval: Any,
     rdf_interval: Any,
     rdf_cutoff: Any,
+    heat_flux_interval: Any,
 ) -> Recipe:
     """Return the recipe that the arguments describe, or raise an `InputError` that names the bad one."""
     _check_choice("ensemble", ensemble, _ENSEMBLES)
@@ -66,6 +67,7 @@ def checked_recipe(
         msd_interval=count("msd_interval", msd_interval),
         rdf_interval=rdf_interval,
         rdf_cutoff=rdf_cutoff,
+        heat_flux_interval=count("heat_flux_interval", heat_flux_interval),
     )
 
 

@@ -62,8 +62,10 @@ class Course:
             common = common._replace(tallies=fresh.common.tallies)
             arrays = fresh.arrays
         if is_same_run and is_in_place:  # the owners and the lists still serve
-            return Course(recipe, cast, Point(common, arrays | {MOMENTA: motion[MOMENTA]}, point.layout))
-        return Course(recipe, cast, Point(common._replace(cell=cell, listed_cell=cell), arrays | motion))
+            changed = Point(common, arrays | {MOMENTA: motion[MOMENTA]}, point.layout)
+        else:
+            changed = Point(common._replace(cell=cell, listed_cell=cell), arrays | motion)
+        return Course(recipe, cast, replace(changed, flux_rows=point.flux_rows))
 
     def is_in_place(self, atoms: Atoms) -> bool:
         """Say whether the atoms have the point's positions and cell."""
@@ -88,17 +90,18 @@ class Course:
     def _check_records_survive(self, cast: Cast, recipe: Recipe) -> None:
         old = self.cast.bodies
         new = cast.bodies
+        follows_motion = recipe.msd_interval or recipe.heat_flux_interval
         changed = None
         if not np.array_equal(old.numbers, new.numbers):
             changed = "atoms or their elements"
-        elif recipe.msd_interval and not np.array_equal(old.free, new.free):
+        elif follows_motion and not np.array_equal(old.free, new.free):
             changed = "fixed atoms"
-        elif recipe.msd_interval and recipe.timestep != self.recipe.timestep:
+        elif follows_motion and recipe.timestep != self.recipe.timestep:
             changed = "time step"
         if changed:
             raise InputError(
-                f"the {changed} cannot change once displacements or distribution functions have been recorded. "
-                "Undo the change, or make a new Dynamics."
+                f"the {changed} cannot change once displacements, distribution functions or the heat flux have been "
+                "recorded. Undo the change, or make a new Dynamics."
             )
 
 

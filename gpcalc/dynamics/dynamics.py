@@ -14,7 +14,7 @@ from gpcalc.calculator import engine_of, results_kept, store_results
 from gpcalc.dynamics import arguments
 from gpcalc.dynamics.cast import Cast, calculator_of
 from gpcalc.dynamics.course import Course
-from gpcalc.dynamics.statistics import MeanSquaredDisplacements, RadialDistributions
+from gpcalc.dynamics.statistics import HeatFluxes, MeanSquaredDisplacements, RadialDistributions
 from gpcalc.dynamics.variables import from_variables, stored_choices, to_variables
 from gpcalc.errors import InputError
 from gpcalc.motion.integrator import bath_energy
@@ -53,6 +53,7 @@ class Dynamics(MolecularDynamics):
         msd_interval: The steps between samples of the mean squared displacements, or 0 for none.
         rdf_interval: The steps between samples of the radial distribution functions, or 0 for none.
         rdf_cutoff: How far those reach: by default 8 Å, and at most 30 Å.
+        heat_flux_interval: The steps between samples of the heat flux, or 0 for none.
         trajectory: A file or an ASE trajectory to write frames to, as for ASE's integrators.
         logfile: A file for ASE's log of the energies, or `"-"` for standard output.
         loginterval: The steps between those frames and lines.
@@ -78,6 +79,7 @@ class Dynamics(MolecularDynamics):
         msd_interval: int = 0,
         rdf_interval: int = 0,
         rdf_cutoff: float | None = None,
+        heat_flux_interval: int = 0,
         trajectory: Any = None,
         logfile: Any = None,
         loginterval: int = 1,
@@ -96,6 +98,7 @@ class Dynamics(MolecularDynamics):
             msd_interval=msd_interval,
             rdf_interval=rdf_interval,
             rdf_cutoff=rdf_cutoff,
+            heat_flux_interval=heat_flux_interval,
         )
         if not isinstance(atoms, Atoms):
             raise InputError(f"Dynamics takes ASE's Atoms, not a {type(atoms).__name__}")
@@ -320,6 +323,17 @@ class Dynamics(MolecularDynamics):
             raise InputError("no distribution functions have been recorded: give Dynamics an rdf_interval, and run it")
         return found
 
+    def get_heat_flux(self) -> HeatFluxes:
+        """Return every sample of the heat flux of the run so far.
+
+        Raises:
+            InputError: If none has been recorded.
+        """
+        found = None if self._course is None else HeatFluxes.from_variables(to_variables(self._course))
+        if found is None:
+            raise InputError("no heat flux has been recorded: give Dynamics a heat_flux_interval, and run it")
+        return found
+
     def _tallies(self) -> dict[str, np.ndarray]:
         return {} if self._course is None else self._course.point.common.tallies
 
@@ -339,6 +353,7 @@ class Dynamics(MolecularDynamics):
             "msd_interval": recipe.msd_interval,
             "rdf_interval": recipe.rdf_interval,
             "rdf_cutoff": recipe.rdf_cutoff if recipe.rdf_interval else None,
+            "heat_flux_interval": recipe.heat_flux_interval,
         }
 
     # Checkpoints

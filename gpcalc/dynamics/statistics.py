@@ -1,12 +1,14 @@
-"""What a run has recorded: mean squared displacements, and radial distribution functions."""
+"""What a run has recorded: mean squared displacements, radial distribution functions, and the heat flux."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
 import numpy as np
+from ase import units
 from ase.data import chemical_symbols
 
+from gpcalc.motion import heat_flux
 from gpcalc.motion.displacements import lag_at
 
 
@@ -98,3 +100,42 @@ class RadialDistributions:
         for (first, second), row in zip(combinations_with_replacement(symbols, 2), neighbours, strict=True):
             by_pair[first, second] = row / shell_volumes / float(samples * counts[first] * counts[second])
         return cls(distances=(edges[:-1] + edges[1:]) / 2, by_pair=by_pair, samples=samples)
+
+
+@dataclass(frozen=True)
+class HeatFluxes:
+    """The samples of the heat flux. Fluxes are in eV Å per ASE's unit of time, and are not divided by the volume.
+
+    Attributes:
+        times: `[samples]`, in ASE's units of time.
+        total: `[samples, 3]`: the potential part, and the energy that the atoms carry along.
+        potential: `[samples, 3]`: the potential part alone.
+        currents: For each symbol, `[samples, 3]`: the sum of its atoms' velocities.
+        temperatures: `[samples]`, in K.
+        volumes: `[samples]`, in Å³.
+    """
+
+    times: np.ndarray
+    total: np.ndarray
+    potential: np.ndarray
+    currents: dict[str, np.ndarray]
+    temperatures: np.ndarray
+    volumes: np.ndarray
+
+    @classmethod
+    def from_variables(cls, variables: Mapping[str, np.ndarray]) -> "HeatFluxes | None":
+        """Read the arrays of a checkpoint. Return None if they hold no sample."""
+        rows = variables.get("heat_flux")
+        if rows is None or not len(rows):
+            return None
+        symbols = [chemical_symbols[number] for number in variables["heat_flux_numbers"]]
+        currents = rows[:, heat_flux.CURRENTS].reshape(len(rows), len(symbols), 3).swapaxes(0, 1)
+        freedom = max(int(variables["heat_flux_freedom"]), 1)
+        return cls(
+            times=rows[:, heat_flux.STEP] * float(variables["heat_flux_timestep"]),
+            total=rows[:, heat_flux.FLUX],
+            potential=rows[:, heat_flux.POTENTIAL_FLUX],
+            currents=dict(zip(symbols, currents, strict=True)),
+            temperatures=2 * rows[:, heat_flux.KINETIC_ENERGY] / (freedom * units.kB),
+            volumes=rows[:, heat_flux.VOLUME],
+        )

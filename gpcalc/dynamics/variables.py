@@ -3,7 +3,8 @@
     seed, ramp_steps     as text, since a seed may have any size; -1 if no run has set the ramp's length
     motion_step          the steps made, by which the noise, the ramps and the samples go
     bath                 `Bath.to_floats`
-    sampled_step, msd_*, rdf_*   the tallies
+    sampled_step, msd_*, rdf_*, heat_flux_*   the tallies
+    heat_flux            a row for each sample, as `motion/heat_flux.py` lays it out
     atom_*               the arrays that have a row for each atom
 
 The rest serves only to get the same bits on the same number of ranks:
@@ -23,7 +24,7 @@ from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import Structure
 from gpcalc.dynamics.course import Course
 from gpcalc.errors import InputError
-from gpcalc.motion import displacements
+from gpcalc.motion import displacements, heat_flux
 from gpcalc.motion.balance import Balance
 from gpcalc.motion.recipe import Recipe
 from gpcalc.motion.state import MOMENTA, POSITIONS, Bath, Common, Sums
@@ -51,6 +52,8 @@ def to_variables(course: Course) -> dict[str, np.ndarray]:
     for name, array in point.arrays.items():
         if name not in (POSITIONS, MOMENTA):
             variables[_PER_ATOM + name] = array.whole()
+    if course.recipe.heat_flux_interval:
+        variables["heat_flux"] = np.concatenate([heat_flux.no_rows(course.cast.system), *point.flux_rows])
     return variables | common.tallies
 
 
@@ -94,7 +97,8 @@ def from_variables(variables: Mapping[str, np.ndarray], atoms: Atoms, recipe: Re
     if ranks := int(variables["ranks"]):
         structure = Structure(fresh.cast.bodies.numbers, arrays[POSITIONS].whole(), common.cell, fresh.cast.system.pbc)
         layout = Layout.with_owners(structure, variables["owners"], ranks, weighted=bool(weighted))
-    return replace(fresh, point=Point(common, arrays, layout))
+    flux_rows = (variables["heat_flux"],) if recipe.heat_flux_interval else ()
+    return replace(fresh, point=Point(common, arrays, layout, flux_rows=flux_rows))
 
 
 def _require(variables: Mapping[str, np.ndarray], names: list[str]) -> None:

@@ -21,6 +21,7 @@ class Recipe:
     msd_interval: int
     rdf_interval: int
     rdf_cutoff: float  # Å
+    heat_flux_interval: int = 0
 
     @property
     def has_ramp(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.structure import cell_volume
-from gpcalc.motion import displacements, distributions
+from gpcalc.motion import displacements, distributions, heat_flux
 from gpcalc.motion.recipe import Recipe
 from gpcalc.motion.system import Bodies, System
 
@@ -19,6 +19,7 @@ class Records(NamedTuple):
 
     tallies: dict[str, np.ndarray]  # the same on all ranks
     arrays: dict[str, np.ndarray]  # with a row for each atom
+    wants_heat_flux: bool = False  # whether a sample of it is due at this step, and has not been taken before
 
     @classmethod
     def empty(cls, recipe: Recipe, system: System, bodies: Bodies) -> "Records":
@@ -30,6 +31,8 @@ class Records(NamedTuple):
             arrays[displacements.TRAVELLED] = np.zeros((system.atoms, 3))
         if recipe.rdf_interval:
             tallies |= distributions.empty_tallies(system, recipe.rdf_cutoff)
+        if recipe.heat_flux_interval:
+            tallies |= heat_flux.empty_tallies(system, recipe.timestep)
         return cls(tallies, arrays)
 
 
@@ -55,15 +58,17 @@ class Recorder:
     ) -> Records:
         """Return the records with this step in them. `move` is the drift that has led to it, if there was one."""
         recipe = self._recipe
-        if not (recipe.msd_interval or recipe.rdf_interval):
+        if not (recipe.msd_interval or recipe.rdf_interval or recipe.heat_flux_interval):
             return records
-        tallies, arrays = records
+        tallies, arrays, _ = records
         if recipe.msd_interval and move is not None:
             arrays = arrays | {displacements.TRAVELLED: arrays[displacements.TRAVELLED] + move}
 
         wants_msd = recipe.msd_interval and step % recipe.msd_interval == 0
         wants_rdf = recipe.rdf_interval and step % recipe.rdf_interval == 0
-        if (wants_msd or wants_rdf) and step > tallies[SAMPLED_STEP]:
+        is_new = bool(step > tallies[SAMPLED_STEP])
+        wants_flux = is_new and recipe.heat_flux_interval > 0 and step % recipe.heat_flux_interval == 0
+        if is_new and (wants_msd or wants_rdf or wants_flux):
             tallies = tallies | {SAMPLED_STEP: np.array(step)}
             if wants_msd:
                 tallies, arrays = displacements.sample(tallies, arrays, self._system, self._bodies, self._add_up)
@@ -72,4 +77,4 @@ class Recorder:
                 tallies = distributions.sample(
                     tallies, positions, self._bodies.numbers, lattice, cell_volume(cell), self._find_sites, self._add_up
                 )
-        return Records(tallies, arrays)
+        return Records(tallies, arrays, wants_flux)

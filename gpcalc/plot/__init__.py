@@ -5,10 +5,11 @@ Each function returns a matplotlib figure. A notebook shows it by itself, and a 
 - `ranks`: the domains and the timings of a calculator
 - `runs`: the figures of a run
 - `log_panels`: their panels that show the log
-- `statistics_panels`: their panels that show displacements and distribution functions
+- `statistics_panels`: their panels that show displacements, distribution functions and the conductivity
+- `training`: the learning curve and the parity plots of a fine-tune
 """
 
 from gpcalc.plot.ranks import domains, timings
-from gpcalc.plot.runs import overview, thermodynamics
+from gpcalc.plot.runs import conductivity, overview, thermodynamics
 
-__all__ = ["domains", "overview", "thermodynamics", "timings"]
+__all__ = ["conductivity", "domains", "overview", "thermodynamics", "timings"]

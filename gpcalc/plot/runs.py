@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from matplotlib.figure import Figure
 
 from gpcalc.errors import InputError
 from gpcalc.plot import log_panels, statistics_panels
+from gpcalc.runs.conductivity import Conductivity, estimate
+from gpcalc.runs.green_kubo import Run, thermal_conductivity
 from gpcalc.runs.outputs import LOG
 from gpcalc.runs.records import Records
 from gpcalc.runs.table import read_log
@@ -52,8 +54,9 @@ def thermodynamics(log: str | os.PathLike) -> Figure:
 def overview(directory: str | os.PathLike) -> Figure:
     """Draw all that a run has recorded, as `gpcalc plot` does.
 
-    There are panels for the columns of its log, for its mean squared displacements and for its radial distribution
-    functions. A cell that does not change is left out. If the run has no log, its trajectory stands in for that.
+    There are panels for the columns of its log, for its mean squared displacements, for its radial distribution
+    functions and for its thermal conductivity. A cell that does not change is left out. If the run has no log, its
+    trajectory stands in for that.
 
     Args:
         directory: That of a `CheckpointedRun` or of `gpcalc md`. The run may still be going on.
@@ -69,6 +72,38 @@ def overview(directory: str | os.PathLike) -> Figure:
     figure = plt.figure()
     draw_records(figure, records)
     return figure
+
+
+def conductivity(runs: Run | Iterable[Run]) -> Figure:
+    """Draw the running integral of Green and Kubo's formula, with its error band.
+
+    Args:
+        runs: As for `gpcalc.thermal_conductivity`.
+
+    Returns:
+        A figure with one panel.
+
+    Raises:
+        InputError: If the runs cannot be averaged, or have too few samples.
+    """
+    result = thermal_conductivity(runs)
+    _check_has_curve(result)
+    figure = plt.figure()
+    draw_conductivity(figure, result)
+    return figure
+
+
+def _check_has_curve(result: Conductivity) -> None:
+    if not len(result.lags):
+        raise InputError(f"there is {result}")
+
+
+def draw_conductivity(figure: Figure, result: Conductivity) -> None:
+    """Fill an empty figure as `conductivity` does."""
+    _check_has_curve(result)
+    figure.set_size_inches(7, 4)
+    figure.set_layout_engine("constrained")
+    statistics_panels.draw_conductivity(figure.add_subplot(), result)
 
 
 def draw_records(figure: Figure, records: Records) -> None:
@@ -93,6 +128,10 @@ def _painters(records: Records) -> list[Callable[[Axes], None]]:
     if records.rdf is not None:
         for pairs in statistics_panels.pairs_by_panel(records.rdf):
             painters.append(partial(statistics_panels.draw_distributions, rdf=records.rdf, pairs=pairs))
+    if records.fluxes is not None and records.fluxes.volumes.all():
+        result = estimate([records.fluxes])
+        if len(result.lags):
+            painters.append(partial(statistics_panels.draw_conductivity, result=result))
     if not painters:
         raise InputError(f"the run in {records.folder} has recorded nothing to draw: no rows, frames or statistics")
     return painters

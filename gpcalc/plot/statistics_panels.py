@@ -1,4 +1,4 @@
-"""The panels that show a run's mean squared displacements and radial distribution functions."""
+"""The panels that show a run's mean squared displacements, radial distribution functions and conductivity."""
 
 from typing import Literal
 
@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 
 from gpcalc.dynamics.statistics import MeanSquaredDisplacements, RadialDistributions
 from gpcalc.runs import diffusion
+from gpcalc.runs.conductivity import Conductivity
 from gpcalc.runs.log import PICOSECOND
 
 _LEGEND_ROWS = 6
@@ -53,3 +54,18 @@ def draw_distributions(axes: Axes, rdf: RadialDistributions, pairs: list[tuple[s
 
 def _add_legend(axes: Axes, entries: int, corner: Literal["upper left", "upper right"]) -> None:
     axes.legend(loc=corner, frameon=False, ncols=1 + (entries - 1) // _LEGEND_ROWS)
+
+
+def draw_conductivity(axes: Axes, result: Conductivity) -> None:
+    """Draw the running integral with its band, and the window that has given the value."""
+    # Far beyond the plateau there is only growing noise, which would flatten the rest.
+    end = result.lags[-1] if result.window is None else min(3 * result.window[1], result.lags[-1])
+    is_shown = result.lags <= end
+    lags, running, band = (values[is_shown] for values in (result.lags, result.running, result.band))
+    axes.fill_between(lags, running - band, running + band, alpha=0.25, linewidth=0, label="95% confidence")
+    axes.plot(lags, running, label="Running integral")
+    if result.window is not None:
+        label = f"{result.value:.3g} ± {result.error:.2g} W/(m K)"
+        axes.plot(result.window, [result.value] * 2, color="black", linewidth=2, label=label)
+    axes.set(xlabel="Lag, ps", ylabel="Thermal conductivity, W/(m K)", xlim=(0, end))
+    axes.legend(loc="lower right", frameon=False)

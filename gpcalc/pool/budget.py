@@ -14,6 +14,7 @@ _DRIVER_BYTES_PER_ATOM = 400
 _BYTES_PER_IDLE_RANK = 200 * 2**20  # torch and the model, without the libraries' pages that ranks share
 _COPIES_WHILE_LOADING = 2  # of a checkpoint: its bytes, and its tensors
 _HOST_BYTES_BESIDE_A_GPU = BytesPer(owned=900, ghost=500, edge=30)  # at a rebuild
+_STEPS_IN_A_FLUX = 3  # of memory: its own plan is twice a step's, and that one is kept beside it
 _PATIENCE = 5.0  # seconds for another host to say how much memory it has
 
 
@@ -63,6 +64,9 @@ class MemoryBudget:
         self._savings = savings
         self._idle_bytes = [rank.vitals(_PATIENCE).resident_memory for rank in ranks]
         self._granted_bytes = 0.0  # the most that a step has been allowed so far
+        self._granted_for_hessians = 0.0
+        self._granted_for_flux = 0.0
+        self.sizes = Sizes(0, 0, 0)  # of the lists that the ranks hold; the rebuild job sets it
 
         gpus = [ready.gpu for ready in readies if ready.gpu is not None]
         self._share_on_gpus = len(gpus) / len(readies)
@@ -83,11 +87,21 @@ class MemoryBudget:
             self._require(needs, f"{sizes.atoms:,} atoms need {how_much}", self._savings)
             self._granted_bytes = total
 
-    def check_hessian(self, sizes: Sizes, result_bytes: int) -> None:
-        """Raise an `InputError` if Hessian products would not fit, together with the driver's `result_bytes`."""
-        needs = self._needs(self._ready.hessian_bytes, sizes)
+    def check_heat_flux(self) -> None:
+        """Raise an `InputError` if the heat flux of the ranks' atoms would not fit."""
+        needs = self._needs(self._ready.step_bytes, self.sizes)
+        needs = _Needs(_STEPS_IN_A_FLUX * needs.on_hosts, _STEPS_IN_A_FLUX * needs.on_gpus)
+        if sum(needs) > self._granted_for_flux:
+            self._require(needs, f"the heat flux of {self.sizes.atoms:,} atoms needs about", self._savings)
+            self._granted_for_flux = sum(needs)
+
+    def check_hessian(self, result_bytes: int) -> None:
+        """The same for their Hessian products, together with the driver's `result_bytes`."""
+        needs = self._needs(self._ready.hessian_bytes, self.sizes)
         needs = _Needs(on_hosts=needs.on_hosts + result_bytes, on_gpus=needs.on_gpus)
-        self._require(needs, f"second derivatives of {sizes.atoms:,} atoms need about", savings=())
+        if sum(needs) > self._granted_for_hessians:
+            self._require(needs, f"second derivatives of {self.sizes.atoms:,} atoms need about", savings=())
+            self._granted_for_hessians = sum(needs)
 
     def most_atoms(self, edges_per_atom: float, ghosts_per_atom: float) -> int:
         """Return how many atoms a step could have."""

@@ -10,7 +10,6 @@ from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import check_apart, list_briefly
 from gpcalc.errors import ModelError
 from gpcalc.motion.balance import EDGES_PER_ATOM
-from gpcalc.pool.budget import Sizes
 from gpcalc.protocol.messages import ClosePair, Stepped
 
 
@@ -43,6 +42,10 @@ class Evaluation:
         virials = self.layout.to_caller_order([part.virials for part in self.parts])
         return virials.astype(float) / self.volume
 
+    def potential_heat_flux(self) -> np.ndarray:
+        """Return [3], in eV Å per ASE's unit of time. The step must have had velocities."""
+        return np.sum([part.heat_flux for part in self.parts], axis=0)
+
     def check(self, model_name: str) -> None:
         """Refuse results that mean nothing.
 
@@ -64,14 +67,6 @@ class Evaluation:
         """Return the closest of the implausible pairs that the ranks found, if they found any."""
         pairs = [part.close_pair for part in self.parts if part.close_pair is not None]
         return min(pairs, default=None)
-
-    def sizes(self) -> Sizes:
-        """Count the atoms, ghosts and edges of all ranks."""
-        return Sizes(
-            atoms=len(self.layout.reference.numbers),
-            ghosts=sum(part.ghosts for part in self.parts),
-            edges=sum(int(part.edge_counts.sum()) for part in self.parts),
-        )
 
     def work_per_atom(self) -> np.ndarray:
         """Return [atoms]: the work that each atom caused, counted in edges."""

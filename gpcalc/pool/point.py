@@ -10,6 +10,8 @@ from gpcalc.motion.state import Common
 from gpcalc.pool.evaluation import Evaluation
 from gpcalc.protocol.messages import Reached
 
+_MOST_PIECES = 500
+
 
 class PerAtom:
     """An array with a row for each atom. It stays in the ranks' pieces until somebody needs it whole."""
@@ -40,6 +42,7 @@ class Point:
     arrays: dict[str, PerAtom]
     layout: Layout | None = None  # says only who owns which atoms; None if they have not been divided yet
     evaluation: Evaluation | None = None  # the step's results, if a request has ended here
+    flux_rows: tuple[np.ndarray, ...] = ()  # all samples of the heat flux, in pieces; the ranks do not keep them
 
     def followed_by(self, reports: Sequence[Reached], evaluation: Evaluation | None = None) -> "Point":
         """Return the point that the ranks have reported next after this one."""
@@ -49,4 +52,9 @@ class Point:
             changed = [piece for piece in pieces if piece is not None]
             arrays[name] = PerAtom(changed, self.layout) if changed else self.arrays[name]
         assert reports[0].common is not None
-        return Point(reports[0].common, arrays, self.layout, evaluation)
+        flux_rows = self.flux_rows
+        if reports[0].flux_rows is not None:
+            flux_rows = (*flux_rows, reports[0].flux_rows)
+        if len(flux_rows) > _MOST_PIECES:
+            flux_rows = (np.concatenate(flux_rows),)
+        return Point(reports[0].common, arrays, self.layout, evaluation, flux_rows)

@@ -10,6 +10,7 @@ job, and decides what the reply's body is:
               Merge             None
     step      Step              Stepped
     hessian   HessianProducts   an array
+              Neighbours        an array
     advance   Place             Rebuilt
               Advance           Advanced
 
@@ -84,6 +85,7 @@ class Ready:
     """What a rank has learned by loading the model. The driver, which has no torch, cannot find it out itself."""
 
     cutoff: float  # Å
+    hops: int | None  # along how many edges in a row an atom's energy can depend on another; None if on any atom
     elements: tuple[int, ...]  # the atomic numbers that can be computed
     info_keys: tuple[str, ...]  # the entries of atoms.info that the results depend on
     step_bytes: BytesPer
@@ -134,6 +136,7 @@ class Step:
     positions: np.ndarray  # [owned, 3], Å, in the order of the last Rebuild
     cell: np.ndarray  # [3, 3], Å
     info: dict[str, Any]  # the entries of atoms.info that Ready named
+    velocities: np.ndarray | None = None  # [owned, 3], if the heat flux is wanted too
 
 
 @dataclass
@@ -148,6 +151,15 @@ class Stepped:
     virial: np.ndarray  # [6], the sum of `virials`, taken in float64
     close_pair: ClosePair | None
     ghosts: int
+    heat_flux: np.ndarray | None  # [3]: this rank's share of the potential part, if the step had velocities
+
+
+@dataclass
+class Neighbours:
+    """Asks for the edges within the cutoff. The reply is [2, edges]: both ends' indices in the caller's Atoms."""
+
+    positions: np.ndarray  # as in Step
+    cell: np.ndarray
 
 
 @dataclass
@@ -189,6 +201,7 @@ class Reached:
     common: Common | None  # only from rank 0
     arrays: dict[str, np.ndarray | None]  # None for one that has not changed since the last Place or Reached
     close_pair: ClosePair | None  # the closest since then
+    flux_rows: np.ndarray | None = None  # the samples of the heat flux since then; only from rank 0
 
 
 @dataclass

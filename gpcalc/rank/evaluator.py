@@ -27,6 +27,7 @@ class Totals(NamedTuple):
     virial: np.ndarray  # [6], the sum of `virials`
     edge_counts: np.ndarray  # [owned], int32: the edges that each atom receives
     edges: Edges  # the graph's edges, by local rows; they hold only until the next evaluation
+    heat_flux: np.ndarray | None  # [3], if velocities were given: this rank's share of the potential part
 
 
 class Evaluator:
@@ -38,6 +39,7 @@ class Evaluator:
     Attributes:
         terms: The parts of the energy. At least one of them has a cutoff above zero.
         cutoff: The longest of the terms' cutoffs, in Å. The one graph that all terms get reaches that far.
+        hops: Along how many edges in a row an atom's energy can depend on another atom, or None if there is no limit.
         elements: The atomic numbers that every term knows, in ascending order.
         info_keys: The entries of `atoms.info` that any term reads.
         workspace: The memory and the threads that the terms use.
@@ -49,6 +51,8 @@ class Evaluator:
     ) -> None:
         self.terms = list(terms)
         self.cutoff = max(term.cutoff for term in terms)
+        hops = [term.hops for term in terms if term.hops is not None]
+        self.hops = max(hops) if len(hops) == len(terms) else None
         self.elements = _common_elements(terms)
         self.info_keys = tuple(dict.fromkeys(key for term in terms for key in term.info_keys))
         self.geometry = make_geometry(self.cutoff, dtype, workspace)
@@ -100,20 +104,25 @@ class Evaluator:
         self._shard = Shard(subdomain, composition, self.geometry, self._link, self.workspace)
         self._given_order = np.argsort(subdomain.order)
 
-    def evaluate(self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any]) -> Totals:
+    def evaluate(
+        self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any], velocities: np.ndarray | None = None
+    ) -> Totals:
         """Return the energies, forces and virials of the owned atoms.
 
         Args:
             positions: [owned, 3], in Å, in the order in which `rebuild` got the atoms.
             cell: [3, 3], in Å.
             info: The entries of `atoms.info` that `info_keys` names.
+            velocities: [owned, 3], in the same order, if the heat flux is wanted too.
 
         Raises:
-            Refusal: If a model refuses the composition or the info.
+            Refusal: If a model refuses the composition or the info, or has no heat flux.
         """
         frame = self._frame(positions, cell, info)
+        if velocities is not None:
+            frame.velocities = velocities[self.subdomain.order]
         parts = [term.evaluate(frame) for term in self.terms]
-        energies, forces, virials, _ = parts[0]
+        energies, forces, virials, *_ = parts[0]
         for part in parts[1:]:
             energies = energies + part.energies
             forces = forces + part.forces
@@ -130,7 +139,13 @@ class Evaluator:
             virial=virials.sum(axis=0),
             edge_counts=(starts[1:] - starts[:-1]).astype(np.int32).take(order),
             edges=edges,
+            heat_flux=None if velocities is None else np.sum([part.heat_flux for part in parts], axis=0),
         )
+
+    def neighbours(self, positions: np.ndarray, cell: np.ndarray) -> np.ndarray:
+        """Return [2, edges]: the receiver and the sender of each edge, by their indices in the whole structure."""
+        graph = self._frame(positions, cell, info={}).graph
+        return torch.stack([graph.ids[graph.receivers], graph.ids[graph.senders]]).int().cpu().numpy()
 
     def hessian_products(
         self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any], directions: np.ndarray

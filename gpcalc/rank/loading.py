@@ -1,5 +1,7 @@
 """Turn a model's bytes into a term that is ready to run on this rank's device."""
 
+from typing import Any, cast
+
 import torch
 
 from gpcalc.catalogue.source import Checkpoint, ModelSource
@@ -29,8 +31,9 @@ def load_model_term(
     layers = [layer for layer in model.modules() if isinstance(layer, Fusable)]
     for layer in layers:
         layer.sealed = is_built_in  # no code of the user's can reach a checkpoint's weights
-    if workspace.fused and is_built_in and hasattr(model, "stack"):
-        return PlannedTerm(model, dtype, workspace, rank)
+    if is_built_in and hasattr(model, "stack"):
+        stack = cast(Any, model).stack()
+        return PlannedTerm(model, stack, dtype, workspace, rank) if workspace.fused else ModelTerm(model, stack)
     if workspace.fused:
         _compile(layers, workspace, rank)
     return ModelTerm(model)

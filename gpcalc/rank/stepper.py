@@ -10,7 +10,7 @@ from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.partition import emptiest_origin
 from gpcalc.domain.structure import check_density
 from gpcalc.errors import InputError
-from gpcalc.motion import explosion
+from gpcalc.motion import explosion, heat_flux
 from gpcalc.motion.balance import EDGES_PER_ATOM, EDGES_PER_GHOST, Balance
 from gpcalc.motion.explosion import Explosion
 from gpcalc.motion.integrator import Flight, Integrator, Reading, State
@@ -52,6 +52,7 @@ class Stepper:
         whole: The last good step. It is None until `begin` has succeeded.
         totals: The results of the last evaluation, until the caller clears them.
         close_pair: The closest implausible pair that this rank has seen, until the caller clears it.
+        flux_rows: The samples of the heat flux, until the caller clears them. They are too many to keep here.
         evaluations: How many there have been, until the caller clears it.
         rebuilds: The same for the rebuilds after the first.
     """
@@ -65,6 +66,7 @@ class Stepper:
         self.whole: Whole | None = None
         self.totals: Totals | None = None
         self.close_pair: ClosePair | None = None
+        self.flux_rows: list[np.ndarray] = []
         self.evaluations = 0
         self.rebuilds = 0
         self._place: Place | None = place
@@ -102,7 +104,7 @@ class Stepper:
             state = state._replace(momenta=momenta, sums=common.sums)
             balance = common.balance
         records = self._recorder.after(Records(common.tallies, arrays), state.step, positions, cell, move=None)
-        self.whole = Whole(state, lists, balance, records)
+        self._accept(Whole(state, lists, balance, records), info)
         self._place = None
 
     def step(self, info: dict[str, Any], wish: Callable[[], int]) -> int:
@@ -130,8 +132,19 @@ class Stepper:
             if explosion.has_jumped(jump, self._system.atoms):
                 raise self._too_fast(jump)
         records = self._recorder.after(last.records, state.step, state.positions, state.cell, flight.move)
-        self.whole = Whole(state, lists, balance, records)
+        self._accept(Whole(state, lists, balance, records), info)
         return granted
+
+    def _accept(self, whole: Whole, info: dict[str, Any]) -> None:
+        """Make a step the last good one. Its heat flux needs its final momenta, so that is a further evaluation."""
+        if whole.records.wants_heat_flux:
+            state = whole.state
+            velocities = state.momenta * self._bodies.free / self._bodies.masses[:, None]
+            totals = self._evaluator.evaluate(state.positions, state.cell, info, velocities)
+            assert totals.heat_flux is not None
+            measured = state.step, state.cell, velocities, totals.energies, totals.heat_flux
+            self.flux_rows.append(heat_flux.sample(*measured, self._system, self._bodies, self._company.add_up))
+        self.whole = whole
 
     def _complete(
         self, flight: Flight, lists: Lists, balance: Balance, info: dict[str, Any], wish: Callable[[], int]

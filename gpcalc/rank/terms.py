@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.errors import InputError
+from gpcalc.errors import InputError, NoHeatFlux
 from gpcalc.graph.geometry import Edges
 from gpcalc.graph.graph import Graph
 from gpcalc.graph.shard import Shard
@@ -21,9 +21,14 @@ from gpcalc.models.contract import known_elements, owned_energies
 from gpcalc.models.dispersion.references import ELEMENTS
 from gpcalc.models.dispersion.term import DISPERSION_BYTES, DispersionTerm
 from gpcalc.models.uma.network import Uma
+from gpcalc.nn.equivariant.stack import Stack
+from gpcalc.nn.escn.stack import EscnStack
+from gpcalc.rank import plain_flux
 from gpcalc.rank.refusal import Refusal
 
 _LARGEST_DISPLACEMENT = 1e-5  # Å, of any coordinate in a central difference
+# The same for the rates of a network's features, which are found in its own dtype.
+DISPLACEMENT_FOR_RATES = {torch.float32: 5e-3, torch.float64: 1e-5}
 
 
 @dataclasses.dataclass
@@ -35,7 +40,13 @@ class Frame:
     positions: np.ndarray  # [owned, 3], Å, as the shard takes them: not in local order
     cell: np.ndarray  # [3, 3], Å
     info: dict[str, Any]
+    velocities: np.ndarray | None = None  # [owned, 3], in local order; with them, terms give their heat flux
     chain_is_used: bool = False
+
+    def factor_to_reach(self, distance: float, direction: np.ndarray) -> float:
+        """Return the multiple of a direction that moves no coordinate further than `distance`. Every rank must ask."""
+        largest = self.shard.halo.link.all_gather(torch.from_numpy(np.array([abs(direction).max(initial=0)]))).max()
+        return distance / (float(largest) or 1)
 
     @cached_property
     def graph_and_edges(self) -> tuple[Graph, Edges]:
@@ -66,6 +77,7 @@ class Contribution(NamedTuple):
     forces: np.ndarray  # [owned, 3], eV/Å
     virials: np.ndarray  # [owned, 6], eV, in Voigt order
     edges: Edges | None = None  # at least those within the term's cutoff, if it has one
+    heat_flux: np.ndarray | None = None  # [3], if the frame has velocities: this rank's share of the potential part
 
 
 class HeldBytes(NamedTuple):
@@ -80,6 +92,7 @@ class Term(Protocol):
     """A part of the energy. Its methods may exchange data, so every rank must call them, in the same order."""
 
     cutoff: float  # Å: the longest edge that it needs in the graph
+    hops: int | None  # along how many edges in a row an atom's energy can depend on another; None if on any atom
     elements: Collection[int]  # the atomic numbers that it knows
     info_keys: tuple[str, ...]  # the entries of atoms.info that it reads
 
@@ -96,8 +109,11 @@ class Term(Protocol):
 class ModelTerm:
     """A torch module that follows the model contract. Autograd gives its derivatives."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, stack: Stack | EscnStack | None = None) -> None:
+        """A built-in network comes with its `stack`."""
         self.model = model
+        self.stack = stack
+        self.hops = None if stack is None else stack.hops
         self.cutoff = float(model.cutoff)
         self.elements: Collection[int] = known_elements(model)
         self.info_keys: tuple[str, ...] = tuple(getattr(model, "info_keys", ()))
@@ -112,7 +128,22 @@ class ModelTerm:
         forces, virials = _forces_and_virials(frame.shard, graph, grad_vectors)
         _, edges = frame.graph_and_edges
         found = Contribution(energies.detach().double().cpu().numpy(), forces, virials, edges)
+        if frame.velocities is not None:
+            found = found._replace(heat_flux=self._heat_flux(frame, frame.velocities))
         return self._with_isolated_atom(frame, found)
+
+    def _heat_flux(self, frame: Frame, velocities: np.ndarray) -> np.ndarray:
+        graph = self._own_graph(frame)
+        local_velocities = graph.halo.extend(torch.from_numpy(velocities)).to(graph.vectors.device)
+        if self.stack is None:
+            return plain_flux.flux_of_local_model(self.model, graph, local_velocities).cpu().numpy()
+        time = frame.factor_to_reach(DISPLACEMENT_FOR_RATES[graph.vectors.dtype], velocities)
+        return plain_flux.flux_of_stack(self._stack_for_flux(), graph, time * local_velocities).cpu().numpy() / time
+
+    def _stack_for_flux(self) -> Stack:
+        if not isinstance(self.stack, Stack):
+            raise Refusal(NoHeatFlux("gpcalc has no heat flux for UMA and eSEN, only for SevenNet, MACE and Nequix"))
+        return self.stack
 
     def hessian_products(self, frame: Frame, directions: np.ndarray) -> np.ndarray:
         """Differentiate the model twice.
@@ -213,21 +244,19 @@ class D3Term:
     def __init__(self, dispersion: DispersionTerm) -> None:
         self._dispersion = dispersion
         self.cutoff = 0.0
+        self.hops = None
         self.elements: Collection[int] = ELEMENTS
         self.info_keys: tuple[str, ...] = ()
 
     def evaluate(self, frame: Frame) -> Contribution:
-        return self._displaced(frame, 0.0)
+        return self._displaced(frame, 0.0, frame.velocities)
 
     def hessian_products(self, frame: Frame, directions: np.ndarray) -> np.ndarray:
         """Take central differences of the analytic forces. Those are float64, so about eight digits are left."""
         products = np.empty_like(directions)
         for index in range(directions.shape[1]):
             direction = directions[:, index]
-            # All ranks must move their atoms by the same multiple of the direction.
-            largest_here = torch.tensor(abs(direction).max(initial=0))
-            largest = float(frame.shard.halo.link.all_gather(largest_here).max())
-            scale = _LARGEST_DISPLACEMENT / (largest or 1)
+            scale = frame.factor_to_reach(_LARGEST_DISPLACEMENT, direction)
             ahead = self._displaced(frame, scale * direction)
             behind = self._displaced(frame, -scale * direction)
             products[:, index] = (behind.forces - ahead.forces) / (2 * scale)
@@ -236,10 +265,13 @@ class D3Term:
     def held_bytes(self, fused: bool, bytes_per_real: int) -> HeldBytes:
         return HeldBytes(owned=DISPERSION_BYTES, ghost=0, edge=0)
 
-    def _displaced(self, frame: Frame, displacements: np.ndarray | float) -> Contribution:
+    def _displaced(
+        self, frame: Frame, displacements: np.ndarray | float, velocities: np.ndarray | None = None
+    ) -> Contribution:
         """Evaluate the term with the owned atoms moved by `displacements`, in Å."""
         shard = frame.shard
         lattice, positions, _ = shard.unwrapped(frame.positions, frame.cell)
         numbers = shard.subdomain.numbers[: len(positions)]
-        rows = self._dispersion(lattice, positions + displacements, numbers, shard.composition)
-        return Contribution(energies=rows[:, 0], forces=rows[:, 1:4], virials=rows[:, 4:])
+        rows = self._dispersion(lattice, positions + displacements, numbers, shard.composition, velocities)
+        heat_flux = None if velocities is None else rows[:, 10:].sum(axis=0)
+        return Contribution(energies=rows[:, 0], forces=rows[:, 1:4], virials=rows[:, 4:10], heat_flux=heat_flux)

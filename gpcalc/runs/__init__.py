@@ -12,6 +12,8 @@
 - `records`: reads what a run has recorded, and has the public `diffusion_coefficients`
 - `table`: reads a log, also one that a spreadsheet has saved
 - `diffusion`: a diffusion coefficient and its error, from mean squared displacements
+- `green_kubo`: the public `thermal_conductivity`, and the heat flux as a table
+- `conductivity`: a thermal conductivity and its error, from samples of the heat flux
 - `physics`: the density, the conserved energy, the drift of the centre of mass, and checks of the integrator
 - `ase_private`: everything that depends on ASE's internals
 """

@@ -9,7 +9,7 @@ from ase import units
 from ase.io.trajectory import TrajectoryReader
 
 from gpcalc.dynamics.dynamics import Dynamics
-from gpcalc.dynamics.statistics import MeanSquaredDisplacements, RadialDistributions
+from gpcalc.dynamics.statistics import HeatFluxes, MeanSquaredDisplacements, RadialDistributions
 from gpcalc.errors import InputError, warn
 from gpcalc.runs import diffusion, log
 from gpcalc.runs.checkpoint import CHECKPOINT, Checkpoint
@@ -27,6 +27,7 @@ class Records(NamedTuple):
     columns: Columns
     msd: MeanSquaredDisplacements | None
     rdf: RadialDistributions | None
+    fluxes: HeatFluxes | None
 
     @classmethod
     def read(cls, folder: Path) -> "Records":
@@ -50,13 +51,14 @@ class Records(NamedTuple):
 
         columns = read_log(folder / LOG) if has_log else {}
         if stored is None:
-            return cls(folder, None, columns, None, None)
+            return cls(folder, None, columns, None, None, None)
         return cls(
             folder,
             stored,
             columns or _columns_of_trajectory(folder, stored),
             MeanSquaredDisplacements.from_variables(stored.arrays),
             RadialDistributions.from_variables(stored.arrays),
+            HeatFluxes.from_variables(stored.arrays),
         )
 
 

@@ -40,7 +40,7 @@ def alloy(model, repeats=2):
 
 def evaluator_of(model, atoms, planned, threads=1):
     workspace = make_workspace(fused=planned, threads=threads)
-    term = PlannedTerm(model, torch.float64, workspace, rank=0) if planned else ModelTerm(model)
+    term = PlannedTerm(model, model.stack(), torch.float64, workspace, rank=0) if planned else ModelTerm(model)
     evaluator = Evaluator([term], 0.8, torch.float64, Link(None, workspace.meter), workspace)
     rebuild(evaluator, atoms)
     return evaluator

@@ -47,7 +47,7 @@ def test_the_fullest_gpu_sets_the_limit():
             return Vitals(available_memory=2**40)
 
     gpus = [Gpu("a", 2**30), Gpu("a", 2**30), Gpu("b", 2**33)]
-    readies = [Ready(5, (1,), (), BytesPer(2**20, 0, 0), BytesPer(0, 0, 0), gpu) for gpu in gpus]
+    readies = [Ready(5, None, (1,), (), BytesPer(2**20, 0, 0), BytesPer(0, 0, 0), gpu) for gpu in gpus]
     budget = MemoryBudget(readies, [Roomy()] * 3, savings=[])
     budget.check_step(Sizes(1536, ghosts=0, edges=0))
     with pytest.raises(InputError, match=r"only 1\.50 GiB is available on the GPUs"):

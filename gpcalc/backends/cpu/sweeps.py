@@ -105,13 +105,16 @@ class SweepTables:
 
     def _tile_memory(self, actions: Sequence[Action], tile_size: int) -> tuple[dict[str, int], np.ndarray]:
         """Lay out the tile buffers of one sweep. Return their offsets, and the memory as [threads, bytes]."""
-        offsets: dict[str, int] = {}
-        size = 0
+        rooms: dict[str, int] = {}  # actions may want scratch memory of one name in different sizes
         for action in actions:
             for array in action.arrays.values():
-                if isinstance(array, TileBuffer) and not array.in_parcel and array.name not in offsets:
-                    offsets[array.name] = size
-                    size += _in_cache_lines(array.bytes_for(tile_size))
+                if isinstance(array, TileBuffer) and not array.in_parcel:
+                    rooms[array.name] = max(rooms.get(array.name, 0), _in_cache_lines(array.bytes_for(tile_size)))
+        offsets: dict[str, int] = {}
+        size = 0
+        for name, room in rooms.items():
+            offsets[name] = size
+            size += room
         memory = self._team.scratch("tiles", rows=self._team.size, row_bytes=size)
         self._held.append(memory)
         return offsets, memory

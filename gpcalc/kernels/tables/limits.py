@@ -9,3 +9,4 @@ class TableLimits(NamedTuple):
 
     budget: float = math.inf  # bytes; the lowest order is used whose tables are expected to fit
     strictness: float = 1.0  # divides the tolerance in float64; in float32, rounding outweighs the tables' error
+    least_order: int = 0  # lower ones are not tried

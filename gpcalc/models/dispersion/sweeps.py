@@ -5,6 +5,7 @@ two atoms, so the first sum counts neighbours, the second gives the energy, and 
 through the coordination numbers. `kernels/ops/pairs.py` explains the symbols.
 """
 
+from dataclasses import replace
 from functools import cache
 
 from gpcalc.domain.conventions import VOIGT
@@ -76,3 +77,22 @@ def coordination_force_sum(cutoff: float) -> PairSum:
     grad_count = symbol("own", 1) + symbol("other", 0)  # the pair adds to both coordination numbers
     terms = _force_and_virial(INSIDE * grad_count * count_slope)
     return PairSum(cutoff, own_columns=2, other_columns=1, terms=tuple(terms))
+
+
+@cache
+def coordination_rate_sum(cutoff: float) -> PairSum:
+    """One term: the time derivative of the coordination number.
+
+    The own values are the sum of the covalent radii, and the receiver's velocity. The others are the sender's velocity.
+    """
+    (count_slope,) = gradient(_count(), [SQUARE])
+    approach = total(VECTOR[axis] * (symbol("other", axis) - symbol("own", 1 + axis)) for axis in range(3))
+    return PairSum(cutoff, own_columns=4, other_columns=3, terms=(2.0 * INSIDE * count_slope * approach,))
+
+
+@cache
+def attraction_sum_with_moment(cutoff: float, fade: float) -> PairSum:
+    """Three more terms, for the heat flux: Σ vector · the slope of the sender's energy in the receiver's number."""
+    plain = attraction_sum(cutoff, fade)
+    moments = [0.5 * plain.terms[1] * component for component in VECTOR]
+    return replace(plain, terms=(*plain.terms, *moments))

@@ -1,6 +1,6 @@
 """One rank's share of the dispersion term. Its wide halo is planned on every step, and leaves the model's alone."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +9,20 @@ from torch import Tensor
 
 from gpcalc.backends.pair_sums import PairSweeps
 from gpcalc.catalogue.functionals import Dispersion
+from gpcalc.domain.conventions import VOIGT
 from gpcalc.domain.halo_plan import HaloPlan
 from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.subdomain import surroundings
 from gpcalc.graph.halo import Halo
 from gpcalc.graph.workspace import Workspace
 from gpcalc.models.dispersion.references import References
-from gpcalc.models.dispersion.sweeps import attraction_sum, coordination_force_sum, coordination_sum
+from gpcalc.models.dispersion.sweeps import (
+    attraction_sum,
+    attraction_sum_with_moment,
+    coordination_force_sum,
+    coordination_rate_sum,
+    coordination_sum,
+)
 from gpcalc.transport.link import Link
 
 DISPERSION_BYTES = 1000  # for each owned atom
@@ -40,21 +47,30 @@ class DispersionTerm:
         self._references = References([], parameters, workspace.device)
 
     def __call__(
-        self, lattice: Lattice, positions: np.ndarray, numbers: np.ndarray, elements: Collection[int]
+        self,
+        lattice: Lattice,
+        positions: np.ndarray,
+        numbers: np.ndarray,
+        elements: Collection[int],
+        velocities: np.ndarray | None = None,
     ) -> np.ndarray:
         """[owned, the energy, 3 forces and 6 virials], from the owned atoms. Every rank must call it.
 
-        `elements` are those of the whole structure.
+        `elements` are those of the whole structure. With `velocities`, three more columns add up to the potential part
+        of the heat flux.
         """
         with self._workspace.meter.phase("dispersion"):
             if self._references.numbers != sorted(elements):
                 self._references = References(sorted(elements), self._parameters, self._workspace.device)
             sweeps, halo, kinds = self._gather(lattice, positions, np.searchsorted(self._references.numbers, numbers))
+            local_velocities = None
+            if velocities is not None:
+                local_velocities = halo.extend(torch.from_numpy(velocities).to(kinds.device))
             if sweeps is not None:
-                return self._sweep(sweeps, halo, kinds).cpu().numpy()
+                return self._sweep(sweeps, halo, kinds, local_velocities).cpu().numpy()
             for _ in range(_EXCHANGES):  # the other ranks wait for this one's part in them
                 halo.extend(kinds.new_empty(0, dtype=torch.float64))
-            return np.empty((0, 10))
+            return np.empty((0, 10 if velocities is None else 13))
 
     def _gather(self, lattice: Lattice, positions: np.ndarray, kinds: np.ndarray) -> _Surroundings:
         """Fetch the atoms within reach from the other ranks, and sort them and their images for the sweeps."""
@@ -87,7 +103,7 @@ class DispersionTerm:
             sweeps = PairSweeps(sites, site_atoms, own_sites, local_kinds, kind_count, reach, workspace)
         return _Surroundings(sweeps, Halo(plan, self._link, workspace), local_kinds)
 
-    def _sweep(self, sweeps: PairSweeps, halo: Halo, kinds: Tensor) -> Tensor:
+    def _sweep(self, sweeps: PairSweeps, halo: Halo, kinds: Tensor, velocities: Tensor | None) -> Tensor:
         """The three sums of `sweeps.py`, with an exchange after each of the first two."""
         parameters = self._parameters
         references = self._references
@@ -103,13 +119,33 @@ class DispersionTerm:
             return references.attraction(kinds[atoms], coordination[atoms])
 
         weights, _ = references.weights(kinds, coordination)
-        direct = sweeps.sum(attraction_sum(parameters.cutoff, parameters.fade), own=attraction_values, others=weights)
-        energies, owned_grad_coordination, forces_and_virials = direct.tensor_split([1, 2], dim=1)
+        attraction = attraction_sum if velocities is None else attraction_sum_with_moment
+        direct = sweeps.sum(attraction(parameters.cutoff, parameters.fade), own=attraction_values, others=weights)
+        energies, owned_grad_coordination, forces_and_virials, moments = direct.tensor_split([1, 2, 11], dim=1)
         grad_coordination = halo.extend(owned_grad_coordination[:, 0])[:, None]
 
-        def radius_sums_and_gradients(atoms: Tensor) -> Tensor:
-            return torch.cat(torch.broadcast_tensors(radius_sums(atoms), grad_coordination[atoms, None]), dim=2)
+        def radius_sums_and(values: Tensor) -> Callable[[Tensor], Tensor]:
+            def own(atoms: Tensor) -> Tensor:
+                sums = radius_sums(atoms)
+                return torch.cat([sums, values[atoms, None].expand(-1, sums.shape[1], -1)], dim=2)
+
+            return own
 
         last_sum = coordination_force_sum(parameters.coordination_cutoff)
-        indirect = sweeps.sum(last_sum, own=radius_sums_and_gradients, others=grad_coordination)
-        return torch.cat([energies, forces_and_virials + indirect], dim=1)
+        indirect = sweeps.sum(last_sum, own=radius_sums_and(grad_coordination), others=grad_coordination)
+        rows = torch.cat([energies, forces_and_virials + indirect], dim=1)
+        if velocities is None:
+            return rows
+
+        # An atom's motion reaches the energies in three ways: straight along a pair, into a neighbour's coordination
+        # number, and from its own coordination number along a pair. Each hop is counted at the atom where it starts.
+        rate_sum = coordination_rate_sum(parameters.coordination_cutoff)
+        rates = sweeps.sum(rate_sum, own=radius_sums_and(velocities), others=velocities)
+        into_neighbours = sweeps.sum(last_sum, radius_sums_and(torch.zeros_like(grad_coordination)), grad_coordination)
+        virials = forces_and_virials[:, 3:] + 2 * into_neighbours[:, 3:]
+        fluxes = moments * rates
+        for (a, b), virial in zip(VOIGT, virials.unbind(1), strict=True):
+            fluxes[:, a] -= virial * velocities[: len(rows), b]
+            if a != b:
+                fluxes[:, b] -= virial * velocities[: len(rows), a]
+        return torch.cat([rows, fluxes], dim=1)

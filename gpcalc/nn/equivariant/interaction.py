@@ -60,12 +60,13 @@ class Interaction(Fusable):
             hidden = self.entry(inputs.features, atoms)
             local = graph.exchange(self.before(hidden, atoms))
 
-        lengths = inputs.vectors.norm(dim=1)
-        weights = self.radial(lengths, graph.numbers[graph.receivers], graph.numbers[graph.senders])
-        sender_features = local.index_select(0, graph.senders)
-        messages = convolve(self.convolution, sender_features, weights, inputs.vectors, graph.receivers, graph.owned)
-
+        messages = self.messages(graph, local.index_select(0, graph.senders), inputs.vectors)
         return self.update(self.after(messages, atoms), atoms) + self.skip(hidden[: graph.owned], atoms)
+
+    def messages(self, graph: Graph, sender_features: Tensor, vectors: Tensor) -> Tensor:
+        """The plain convolution. Both tensors have a row for each edge."""
+        weights = self.radial(vectors.norm(dim=1), graph.numbers[graph.receivers], graph.numbers[graph.senders])
+        return convolve(self.convolution, sender_features, weights, vectors, graph.receivers, graph.owned)
 
 
 class Readout(Fusable):

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gpcalc.nn.equivariant.perceptron import Perceptron
+
+_CELLS = 128  # of an integral over all distances
+_NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(5)  # in each
 
 
 @dataclass(frozen=True)
@@ -93,3 +97,34 @@ class RadialNetwork(nn.Module):
         if self.transform is not None:
             scales = self.transform.scales(receiver_numbers, sender_numbers).to(distances)
         return self.hidden(distances, scales) @ self.perceptron.matrices[-1]
+
+
+class IntegratedRadialNetwork(RadialNetwork):
+    """Its slopes are another network's weights, and it is zero at the cutoff."""
+
+    def __init__(self, radial: RadialNetwork) -> None:
+        super().__init__(radial.frequencies, radial.envelope, radial.perceptron, radial.transform, radial.powers)
+        self.requires_grad_(False)
+
+    def hidden(self, distances: Tensor, scales: Tensor | float) -> Tensor:
+        if not isinstance(scales, Tensor):
+            return self._integral(distances, scales)
+        result = distances.new_zeros(len(distances), len(self.perceptron.matrices[-1]))
+        for scale in scales.unique():
+            result[scales == scale] = self._integral(distances[scales == scale], float(scale))
+        return result
+
+    def _integral(self, distances: Tensor, scale: float) -> Tensor:
+        """Minus the integral from each distance to the cutoff: over the rest of its cell, and over those beyond."""
+        even = np.linspace(0, self.envelope.cutoff, _CELLS + 1)
+        knots = distances.new_tensor(np.union1d(even, self.envelope.kinks))
+        of_cells = self._between(knots[:-1], knots[1:], scale)
+        beyond = of_cells.flip(0).cumsum(0).flip(0) - of_cells
+        cells = torch.searchsorted(knots[1:-1], distances.detach(), right=True)
+        return -(self._between(distances, knots[cells + 1], scale) + beyond[cells])
+
+    def _between(self, starts: Tensor, ends: Tensor, scale: float) -> Tensor:
+        half_lengths = (ends - starts)[:, None] / 2
+        points = starts[:, None] + half_lengths * starts.new_tensor(_NODES + 1)
+        values = super().hidden(points.flatten(), scale).unflatten(0, points.shape)  # [intervals, nodes, hidden]
+        return half_lengths * (starts.new_tensor(_NODE_WEIGHTS) @ values)

@@ -35,6 +35,11 @@ class Stack(NamedTuple):
     divisors: Sequence[Readout] = ()  # for each block: its multipliers, [owned, 1], from the densities
 
     @property
+    def hops(self) -> int:
+        """Along how many edges in a row an atom's energy depends on other atoms."""
+        return len(self.blocks)
+
+    @property
     def has_cheap_first_block(self) -> bool:
         """Whether it is so small a part of the work that its output is better computed twice than kept."""
         return len(self.blocks) >= _BLOCKS_OF_A_DEEP_NETWORK and not list(self.blocks[0].update)

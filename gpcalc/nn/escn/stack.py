@@ -85,6 +85,11 @@ class EscnStack(nn.Module):
         self.balances = balances
 
     @property
+    def hops(self) -> int | None:
+        """Along how many edges in a row an atom's energy depends on other atoms. Balancing reaches them all."""
+        return None if self.balances else 1 + len(self._blocks)
+
+    @property
     def blocks(self) -> Iterator[Block]:
         return iter(self._blocks)  # type: ignore[arg-type]
 

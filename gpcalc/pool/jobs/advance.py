@@ -131,7 +131,7 @@ class Journey:
         structure = Structure(self._bodies.numbers, positions.whole(), point.common.cell, self._system.pbc)
         layout = Layout.plan(structure, client.ready.cutoff, ranks, client.settings.partition, weights)
         common = point.common._replace(listed_cell=structure.cell, sums=None, balance=Balance(layout.weighted))
-        self.point = Point(common, point.arrays | {LISTED_POSITIONS: positions}, layout)
+        self.point = Point(common, point.arrays | {LISTED_POSITIONS: positions}, layout, flux_rows=point.flux_rows)
 
     def _is_held(self, client: Client, info: dict[str, Any]) -> bool:
         """Say whether the ranks are at this very point, with its neighbour lists and its forces."""
@@ -162,6 +162,8 @@ class Journey:
         ]
         replies = client.ask(requests, timed=True)
         rebuild.check_room(client, self._system.atoms, [reply.body for reply in replies])
+        if self._recipe.heat_flux_interval:
+            client.budget.check_heat_flux()
         client.report.rebuilds += 1
 
     def _hear(self, waiting: list[deque[Reached]], rank: int, message: Reached | Progress) -> None:

@@ -1,43 +1,53 @@
 """The Hessian job: compute the Hessian, or its products with vectors.
 
-The ranks only ever multiply the Hessian by directions. The whole matrix is its product with each unit vector.
+The ranks only ever multiply the Hessian by directions. A column of the matrix is its product with a unit vector, and
+columns that share no row come from one product with the sum of their unit vectors.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpcalc.domain.columns import SharedColumns
 from gpcalc.domain.layout import Layout
-from gpcalc.domain.structure import Structure
+from gpcalc.domain.structure import Structure, check_geometry
 from gpcalc.errors import InputError, ModelError
 from gpcalc.pool.client import Client
 from gpcalc.pool.engine import Engine
 from gpcalc.pool.jobs import merge, rebuild, step
-from gpcalc.protocol.messages import HessianProducts
+from gpcalc.protocol.messages import HessianProducts, Neighbours
+from gpcalc.runtime.bars import with_bar_if_slow
 
-_BATCH = 48  # directions in one request: they share a forward pass, and are all that a failed rank loses
+# A request's directions are all that a failed rank loses. Under autograd they also share a forward pass.
+_MOST_DIRECTIONS = 48
+_ATOMS_TIMES_DIRECTIONS = 2000  # in a request, so that progress shows every second or so
 _BYTES_PER_ENTRY = np.dtype(np.float64).itemsize
-_COPIES_OF_MATRIX = 2  # at the driver's peak: the batches' rows, and the matrix that they are joined into
-_COPIES_OF_VECTORS = 3  # the vectors in float64, the batches' products, and the array that they are joined into
+_COPIES_OF_MATRIX = 2  # at the driver's peak: the matrix, and its transpose
+_COPIES_OF_VECTORS = 2  # the vectors in float64, and their products
 
 
 def matrix(engine: Engine, structure: Structure, indices: ArrayLike | None) -> np.ndarray:
     """Return the Hessian's rows and columns for the atoms `indices`, or for all: [3 atoms, 3 atoms], in eV/Å²."""
     atom_count = len(structure.numbers)
     chosen = np.arange(atom_count) if indices is None else _checked_indices(np.asarray(indices), atom_count)
-    coordinates = (3 * chosen[:, None] + np.arange(3)).ravel()  # coordinate 3 i + a is axis a of atom i
-    size = len(coordinates)
-
-    batches = (_unit_vectors(coordinates[start : start + _BATCH], atom_count) for start in range(0, size, _BATCH))
-    result_bytes = _COPIES_OF_MATRIX * _BYTES_PER_ENTRY * size**2
-    blocks = [np.empty((0, size))]  # of rows; this one gives the shape when no atom is chosen
+    size = 3 * len(chosen)
     with engine.lock:
-        for batch_products in _multiply(engine, structure, batches, result_bytes):
-            blocks.append(batch_products[chosen].swapaxes(0, 1).reshape(-1, size))
-    hessian = np.concatenate(blocks)
-    del blocks  # the next line makes a copy of its own
+        layout = _layout(engine, structure, result_bytes=_COPIES_OF_MATRIX * _BYTES_PER_ENTRY * size**2)
+        columns = engine.run(partial(_share_columns, layout=layout, structure=structure, chosen=chosen))
+
+        def direction(index: int) -> np.ndarray:
+            group, axis = divmod(index, 3)
+            moved = np.zeros((atom_count, 3))
+            moved[chosen[columns.groups[group]], axis] = 1
+            return moved
+
+        hessian = np.zeros((size, size))  # coordinate 3 i + a is axis a of the chosen atom i
+        for index, product in enumerate(_multiply(engine, layout, structure, direction, 3 * len(columns.groups))):
+            group, axis = divmod(index, 3)
+            for place in columns.groups[group]:
+                hessian[3 * place + axis] = np.where(columns.reached_by(place)[:, None], product[chosen], 0).ravel()
     hessian += hessian.T  # the two halves differ by rounding
     hessian /= 2
     return hessian
@@ -51,29 +61,52 @@ def products(engine: Engine, structure: Structure, vectors: ArrayLike) -> np.nda
     if given.size == 0:
         return np.zeros(given.shape)
 
-    directions = given.astype(np.float64).reshape(-1, atom_count, 3).swapaxes(0, 1)  # [atoms, directions, 3]
-    batches = (directions[:, start : start + _BATCH] for start in range(0, directions.shape[1], _BATCH))
+    directions = given.astype(np.float64).reshape(-1, atom_count, 3)
     with engine.lock:
-        parts = list(_multiply(engine, structure, batches, result_bytes=_COPIES_OF_VECTORS * directions.nbytes))
-    joined = np.concatenate(parts, axis=1)
-    del parts  # the next line may make a copy
-    return joined.swapaxes(0, 1).reshape(given.shape)
+        layout = _layout(engine, structure, result_bytes=_COPIES_OF_VECTORS * directions.nbytes)
+        found = np.empty(directions.shape)
+        for index, product in enumerate(_multiply(engine, layout, structure, directions.__getitem__, len(directions))):
+            found[index] = product
+    return found.reshape(given.shape)
+
+
+def _layout(engine: Engine, structure: Structure, result_bytes: int) -> Layout:
+    """Return a layout that holds for the structure, once it is known that the products and their results will fit."""
+    check_geometry(structure)
+    # A step checks a new structure, and teaches the planner its layout.
+    layout = engine.planner.reusable_layout(structure, engine.start().cutoff) or step.run(engine, structure).layout
+
+    def check_room(client: Client) -> None:
+        rebuild.run(client, layout)
+        client.budget.check_hessian(result_bytes)
+
+    engine.run(check_room)
+    return layout
+
+
+def _share_columns(client: Client, layout: Layout, structure: Structure, chosen: np.ndarray) -> SharedColumns:
+    """Two atoms act on each other if one atom's energy depends on both, so they may be twice the hops apart."""
+    hops = client.ready.hops
+    if hops is None or len(chosen) < 2:
+        return SharedColumns(chosen, len(structure.numbers), edges=None, reach=0)
+    rebuild.run(client, layout)
+    requests = [Neighbours(structure.positions.take(ids, axis=0), structure.cell) for ids in layout.owned]
+    edges = np.concatenate([reply.body for reply in client.ask(requests, timed=False)], axis=1)
+    return SharedColumns(chosen, len(structure.numbers), edges, reach=2 * hops)
 
 
 def _multiply(
-    engine: Engine, structure: Structure, batches: Iterable[np.ndarray], result_bytes: int
+    engine: Engine, layout: Layout, structure: Structure, direction: Callable[[int], np.ndarray], count: int
 ) -> Iterator[np.ndarray]:
-    """Yield the Hessian times each batch of [atoms, directions, 3]. The caller holds the engine's lock.
-
-    `result_bytes` is the memory that the caller will need for the results, which the budget must allow for.
-    """
-    evaluation = step.run(engine, structure)  # it checks the structure, and gives the sizes that the budget needs
-    engine.run(lambda client: client.budget.check_hessian(evaluation.sizes(), result_bytes))
-    for batch in batches:
-        batch_products = engine.run(partial(_attempt, layout=evaluation.layout, structure=structure, batch=batch))
-        if not np.isfinite(batch_products).all():
+    """Yield the Hessian times `direction(0)`, `direction(1)` and so on. The caller holds the engine's lock."""
+    at_once = min(_ATOMS_TIMES_DIRECTIONS // max(len(structure.numbers), 1) + 1, _MOST_DIRECTIONS)
+    batches = [range(start, min(start + at_once, count)) for start in range(0, count, at_once)]
+    for indices in with_bar_if_slow(batches, "Hessian", "product"):
+        batch = np.stack([direction(index) for index in indices], axis=1)
+        found = engine.run(partial(_attempt, layout=layout, structure=structure, batch=batch))
+        if not np.isfinite(found).all():
             raise ModelError(f"{engine.source.name} gave second derivatives that are not finite")
-        yield batch_products
+        yield from found.swapaxes(0, 1)
 
 
 def _attempt(client: Client, layout: Layout, structure: Structure, batch: np.ndarray) -> np.ndarray:
@@ -87,14 +120,6 @@ def _attempt(client: Client, layout: Layout, structure: Structure, batch: np.nda
     ]
     replies = client.ask(requests, timed=False)
     return layout.to_caller_order([reply.body for reply in replies])
-
-
-def _unit_vectors(coordinates: np.ndarray, atom_count: int) -> np.ndarray:
-    """Return one direction for each coordinate, which moves that coordinate alone: [atoms, directions, 3]."""
-    atoms, axes = np.divmod(coordinates, 3)
-    batch = np.zeros((atom_count, len(coordinates), 3))
-    batch[atoms, np.arange(len(coordinates)), axes] = 1
-    return batch
 
 
 def _checked_indices(indices: np.ndarray, atom_count: int) -> np.ndarray:

@@ -45,4 +45,5 @@ def check_room(client: Client, atoms: int, sizes: Sequence[Rebuilt]) -> None:
     skin_edges = sum(size.skin_edges for size in sizes)
     cutoff = client.ready.cutoff
     share_within_cutoff = (cutoff / (cutoff + client.settings.skin)) ** 3  # the ratio of two spheres' volumes
-    client.budget.check_step(Sizes(atoms, ghosts, edges=int(share_within_cutoff * skin_edges)))
+    client.budget.sizes = Sizes(atoms, ghosts, edges=int(share_within_cutoff * skin_edges))
+    client.budget.check_step(client.budget.sizes)

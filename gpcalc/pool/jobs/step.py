@@ -19,8 +19,8 @@ from gpcalc.pool.report import Report
 from gpcalc.protocol.messages import Reply, Step
 
 
-def run(engine: Engine, structure: Structure) -> Evaluation:
-    """Evaluate a structure on the engine's pool.
+def run(engine: Engine, structure: Structure, velocities: np.ndarray | None = None) -> Evaluation:
+    """Evaluate a structure on the engine's pool. With `velocities`, that includes the heat flux.
 
     Raises:
         InputError: If the structure cannot be used, or does not fit in memory.
@@ -29,7 +29,7 @@ def run(engine: Engine, structure: Structure) -> Evaluation:
     """
     check_geometry(structure)
     with engine.lock:
-        evaluation = engine.run(partial(_attempt, engine=engine, structure=structure))
+        evaluation = engine.run(partial(_attempt, engine=engine, structure=structure, velocities=velocities))
         evaluation.check(engine.source.name)
         engine.report.steps += 1
         if not engine.planner.same_atoms(structure):
@@ -40,7 +40,7 @@ def run(engine: Engine, structure: Structure) -> Evaluation:
         return evaluation
 
 
-def _attempt(client: Client, engine: Engine, structure: Structure) -> Evaluation:
+def _attempt(client: Client, engine: Engine, structure: Structure, velocities: np.ndarray | None) -> Evaluation:
     """Send each rank the positions of its atoms, after a rebuild if one is due, and collect the replies."""
     started = time.perf_counter()
     layout = _choose_layout(client, engine, structure)
@@ -49,6 +49,10 @@ def _attempt(client: Client, engine: Engine, structure: Structure) -> Evaluation
     info = client.declared_info(structure.info)
     merge.run(client, layout.composition, info)
     requests = [Step(structure.positions.take(ids, axis=0), structure.cell, info) for ids in layout.owned]
+    if velocities is not None:
+        client.budget.check_heat_flux()
+        for request, ids in zip(requests, layout.owned, strict=True):
+            request.velocities = velocities[ids]
     replies = client.ask(requests, timed=True)
 
     record_loads(engine.report, replies)

@@ -14,7 +14,18 @@ a row in `JOBS`.
 from collections.abc import Callable
 from typing import Any
 
-from gpcalc.protocol.messages import Advance, HessianProducts, Merge, Place, Rebuild, Refused, Route, Start, Step
+from gpcalc.protocol.messages import (
+    Advance,
+    HessianProducts,
+    Merge,
+    Neighbours,
+    Place,
+    Rebuild,
+    Refused,
+    Route,
+    Start,
+    Step,
+)
 from gpcalc.rank.jobs import advance, hessian, merge, rebuild, start, step
 from gpcalc.rank.refusal import Refusal
 from gpcalc.rank.state import RankState
@@ -26,6 +37,7 @@ JOBS: dict[type, Callable[[RankState, Any], object]] = {
     Merge: merge.run,
     Step: step.run,
     HessianProducts: hessian.run,
+    Neighbours: hessian.neighbours,
     Place: advance.place,
     Advance: advance.run,
 }

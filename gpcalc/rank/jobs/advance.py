@@ -120,7 +120,9 @@ def _reached(state: RankState, stepper: Stepper) -> Reached:
         common=stepper.whole.common() if state.link.rank == 0 else None,
         arrays={name: None if array is known.get(name) else array for name, array in arrays.items()},
         close_pair=stepper.close_pair,
+        flux_rows=np.array(stepper.flux_rows) if stepper.flux_rows and state.link.rank == 0 else None,
     )
+    stepper.flux_rows = []
     state.known_to_driver = arrays
     stepper.close_pair = None
     return reached

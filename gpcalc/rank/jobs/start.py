@@ -48,6 +48,7 @@ def run(state: RankState, request: Start) -> Ready:
     evaluator.workspace.free_memory = devices.share_of_free_memory(device, state.link)
     return Ready(
         cutoff=evaluator.cutoff,
+        hops=evaluator.hops,
         elements=evaluator.elements,
         info_keys=evaluator.info_keys,
         step_bytes=memory.step_bytes(evaluator, fused=settings.kernels == "fused", bytes_per_real=dtype.itemsize),

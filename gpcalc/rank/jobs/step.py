@@ -8,7 +8,7 @@ from gpcalc.rank.state import RankState
 
 def run(state: RankState, request: Step) -> Stepped:
     """Evaluate all terms at the request's positions, with the neighbour list of the last rebuild."""
-    totals = state.evaluator.evaluate(request.positions, request.cell, request.info)
+    totals = state.evaluator.evaluate(request.positions, request.cell, request.info, request.velocities)
     return describe(state, totals, closest_implausible_pair(state.evaluator.subdomain, totals.edges))
 
 
@@ -23,4 +23,5 @@ def describe(state: RankState, totals: Totals, close_pair: ClosePair | None) -> 
         virial=totals.virial,
         close_pair=close_pair,
         ghosts=state.evaluator.subdomain.plan.ghosts,
+        heat_flux=totals.heat_flux,
     )

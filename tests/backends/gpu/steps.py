@@ -52,7 +52,11 @@ class Rank:
     def __init__(self, family, device=CPU, planned=True):
         self.model = network(family, device)
         workspace = make_workspace(fused=planned, device=device)
-        self._term = PlannedTerm(self.model, torch.float64, workspace, rank=0) if planned else ModelTerm(self.model)
+        self._term = (
+            PlannedTerm(self.model, self.model.stack(), torch.float64, workspace, rank=0)
+            if planned
+            else ModelTerm(self.model)
+        )
         self._evaluator = Evaluator([self._term], 0.8, torch.float64, Link(None, workspace.meter), workspace)
 
     def rebuild(self, atoms):

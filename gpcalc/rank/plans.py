@@ -1,0 +1,45 @@
+"""The plan of one network for a rank's current neighbour list."""
+
+import weakref
+
+import torch
+
+from gpcalc.backends.base import Backend
+from gpcalc.backends.step import Network, PlannedStep
+from gpcalc.graph.shard import Shard
+
+
+class Plans:
+    """Writes a plan when a new shard needs one, and keeps only the latest."""
+
+    def __init__(self, network: Network, backend: Backend, cutoff: float, dtype: torch.dtype) -> None:
+        self._network = network
+        self._backend = backend
+        self._cutoff = cutoff
+        self._dtype = dtype
+        self._steps: weakref.WeakKeyDictionary[Shard, PlannedStep] = weakref.WeakKeyDictionary()
+        self._reusable_step: PlannedStep | None = None
+
+    def step_for(self, shard: Shard) -> PlannedStep:
+        """The plan is made in the first step after a rebuild, once the driver has found that it fits in memory.
+
+        A large one lasts only as long as the shard, so its memory is free before the next list is built.
+        """
+        step = self._steps.get(shard)
+        if step is not None:
+            return step
+        self._steps.clear()  # a step that is taken over no longer serves its old shard
+        if self._reusable_step is not None and self._reusable_step.take(shard):
+            step = self._reusable_step
+        else:
+            self._reusable_step = None
+            shard.workspace.arena.resize()
+            step = PlannedStep(self._network, self._backend, shard, self._cutoff, self._dtype)
+        if step.lists.is_reusable:
+            self._reusable_step = step
+        self._steps[shard] = step
+        return step
+
+    def free_if_large(self) -> None:
+        """Make room for another kind of plan. Writing a large one again costs little beside its replay."""
+        self._steps.clear()
