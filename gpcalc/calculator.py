@@ -443,6 +443,8 @@ class GPCalculator(Calculator):
 
         facts = {"Model": ", ".join(details)}
         entry = source.entry
+        if source.details:
+            facts["Fine-tuned from"] = source.details.get("base_model", "")
         if entry is None:
             facts["Licence"] = "unknown: see where the model came from"
         else:

@@ -14,9 +14,11 @@ LAYERS = [
     "__init__",
     "__main__",
     "cli",
+    "training",
     "plot",
     "progress",
     "runs",
+    "formats",
     "testing",
     "dynamics",
     "calculator",
@@ -30,6 +32,7 @@ LAYERS = [
     "graph",
     "transport",
     "kernels",
+    "learning",
     "motion",
     "domain",
     "catalogue",
@@ -122,9 +125,9 @@ def file_names(folder):
 
 
 def test_the_back_ends_have_the_same_files():
-    """Only threads need private sums, and only a GPU's kernels are checked before their first use."""
+    """Only threads need private sums, only the CPU trains on kernels, and only a GPU's kernels are checked."""
     for_checks = {"selfcheck.py", "plain_formula.py"}
-    assert file_names("backends/cpu") - {"private_sums.py"} == file_names("backends/gpu") - for_checks
+    assert file_names("backends/cpu") - {"private_sums.py", "training.py"} == file_names("backends/gpu") - for_checks
 
 
 def test_every_job_has_a_file_on_both_sides():

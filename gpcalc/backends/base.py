@@ -15,6 +15,7 @@ from gpcalc.backends.chores import Chore
 from gpcalc.backends.placement import Placement
 from gpcalc.backends.plain_pair_sum import PairOperands
 from gpcalc.backends.plan import Action, Array, Plan, Rows
+from gpcalc.backends.training import TrainingWalk
 from gpcalc.domain.subdomain import Search
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.geometry import Geometry
@@ -29,6 +30,7 @@ from gpcalc.kernels.tables.limits import TableLimits
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.operation import NodeOperation
 from gpcalc.nn.equivariant.radial import RadialNetwork
+from gpcalc.nn.equivariant.stack import Stack
 
 Replay = Callable[[], None]  # runs a plan once, on what its tensors hold at that moment
 
@@ -150,6 +152,9 @@ class Backend(Protocol):
 
     def search(self, workspace: Workspace) -> Search:
         """The search that builds the skin list."""
+
+    def training_walk(self, untrained: Stack) -> TrainingWalk:
+        """What runs this network, with other weights, for training."""
 
     def pair_kernels(self, workspace: Workspace) -> PairKernels:
         """Sums over pairs, as dispersion needs them."""

@@ -96,9 +96,13 @@ class Action:
     after_run: Action | None = None
 
     def all_arrays(self) -> Iterator[Any]:
-        for action in (self, self.before_run, self.after_run):
+        for action in (self, self.before_run, *self.closings()):
             if action is not None:
                 yield from action.arrays.values()
+
+    def closings(self) -> list[Action]:
+        """Its `after_run`, that one's own, and so on."""
+        return [] if self.after_run is None else [self.after_run, *self.after_run.closings()]
 
 
 class Tiling(enum.Enum):

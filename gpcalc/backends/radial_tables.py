@@ -51,21 +51,26 @@ class RadialTables:
         wanted = tuple(sorted(elements)) if self._exact.transform else ()
         table = self._tables.pop(wanted, None)
         if table is None:
-            table = self._build(torch.tensor(wanted).long())
+            table = self._build(wanted)
         self._tables[wanted] = table
         return table
 
-    def _build(self, numbers: torch.Tensor) -> PackedTable:
+    def splines(self, elements: Collection[int]) -> tuple[dict[float, Spline], np.ndarray]:
+        """The spline of each scale that these elements have, and which of them each pair of atomic numbers takes."""
+        numbers = torch.tensor(sorted(elements)).long()
         scales = [1.0]
-        choices = np.zeros((ATOMIC_NUMBERS, ATOMIC_NUMBERS), np.int32)  # which spline each pair of elements takes
+        choices = np.zeros((ATOMIC_NUMBERS, ATOMIC_NUMBERS), np.int32)
         if self._exact.transform and len(numbers):
             pair_scales = self._exact.transform.scales(numbers[:, None], numbers).numpy()
             # Radii are round numbers, so many pairs share a scale, up to the rounding of a float32 file.
             _, firsts, inverse = np.unique(pair_scales.round(6), return_index=True, return_inverse=True)
             scales = pair_scales.ravel()[firsts].tolist()
             choices[np.ix_(numbers.numpy(), numbers.numpy())] = inverse.reshape(pair_scales.shape)
+        return dict(zip(scales, self._fit(scales), strict=True)), choices
 
-        splines = self._fit(scales)
+    def _build(self, elements: Collection[int]) -> PackedTable:
+        by_scale, choices = self.splines(elements)
+        splines = list(by_scale.values())
         self._make_room(self._packed_bytes(splines))
         return PackedTable(self._spec, splines, self._expansion, choices, self._dtype, self._lanes)
 

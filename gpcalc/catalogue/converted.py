@@ -19,6 +19,7 @@ from gpcalc.errors import ModelError
 
 FORMAT = "gpcalc model"
 VERSION = 1
+DETAILS = ("base_model", "base_sha256", "licence", "head", "training")  # further metadata of a fine-tuned model
 DAMAGED_SAFETENSORS = "it is a truncated or damaged safetensors file"
 
 _HEADER_START = 8  # bytes

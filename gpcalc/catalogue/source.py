@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from gpcalc.catalogue import fairchem, isolated_atoms
-from gpcalc.catalogue.converted import contents_in_place, converted_header
+from gpcalc.catalogue.converted import DETAILS, contents_in_place, converted_header
 from gpcalc.catalogue.entries import ENTRIES, Entry, find_entry
 from gpcalc.catalogue.experts import Experts, take_experts
 from gpcalc.catalogue.fetch import fetch, locate
@@ -76,6 +76,19 @@ class ModelSource:
         if self.is_module:
             return None
         return find_entry(converted_header(self.content).get("origin", self.name))
+
+    @cached_property
+    def details(self) -> dict[str, str]:
+        """What a fine-tuned model's file records of its making. For any other model it is empty."""
+        header = {} if self.is_module else converted_header(self.content)
+        return {name: header[name] for name in DETAILS if name in header}
+
+    def trained_head(self, head: str | None) -> str | None:
+        """Return the head to load, given the user's choice. Fine-tuning one head spoils the others."""
+        trained = self.details.get("head")
+        if trained and head is not None and head.lower() != trained.lower():
+            raise InputError(f"it was fine-tuned with the head {trained!r}, so {head!r} no longer holds")
+        return trained or head
 
     @cached_property
     def shipment(self) -> Shipment:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from threadpoolctl import threadpool_limits
 
-from gpcalc.cli import bench, doctor, evaluate, md, models, plot, relax
+from gpcalc.cli import bench, doctor, evaluate, md, models, plot, relax, train
 from gpcalc.errors import GPCalcError
 from gpcalc.pool.launchers.attached import attach
 
@@ -18,6 +18,7 @@ _COMMANDS = {
     "run": evaluate,
     "relax": relax,
     "md": md,
+    "train": train,
     "plot": plot,
     "bench": bench,
     "models": models,

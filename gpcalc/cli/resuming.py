@@ -9,9 +9,9 @@ import numpy as np
 from ase import Atoms
 
 from gpcalc.cli import other_run
-from gpcalc.cli.formats.symmetry import same_crystal
 from gpcalc.cli.structures import read_frame
 from gpcalc.errors import InputError, warn
+from gpcalc.formats.symmetry import same_crystal
 from gpcalc.runs.checkpoint import Checkpoint
 from gpcalc.runs.outputs import TRAJECTORY
 

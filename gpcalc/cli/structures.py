@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from ase import Atoms
 
-from gpcalc.cli.formats import readers
-from gpcalc.cli.formats.elements import GivenElements
 from gpcalc.errors import InputError
+from gpcalc.formats.frames import frames_in
 from gpcalc.runs.physics import density
 
 
@@ -19,30 +18,10 @@ def read_frames(args: argparse.Namespace) -> Iterator[Atoms]:
     Raises:
         InputError: A frame cannot be read. The frames before it have been yielded by then.
     """
-    args.file.stat()  # a missing file is reported as that, not as one that cannot be parsed
     from_flags = {name: getattr(args, name) for name in ("charge", "spin") if getattr(args, name) is not None}
-    count = 0
-    try:
-        for atoms in readers.frames(args.file, args.format, GivenElements.parse(args.elements)):
-            if not len(atoms):
-                raise InputError("it has no atoms")
-            atoms.info |= from_flags
-            yield atoms
-            count += 1
-        if not count:
-            raise InputError("it holds no structure")
-    except Exception as error:  # ASE's parsers fail in many ways
-        place = f"frame {count} of {args.file}" if count else args.file
-        raise InputError(f"cannot read {place}: {_cause(error)}") from error
-
-
-def _cause(error: Exception) -> str:
-    """Say why a reader has stopped."""
-    if isinstance(error, InputError):
-        return str(error)
-    if isinstance(error, KeyError):
-        return f"{error} is not an element, or is missing"
-    return f"its reader stops with {error!r:.200}"
+    for atoms in frames_in(args.file, args.format, args.elements):
+        atoms.info |= from_flags
+        yield atoms
 
 
 def read_frame(args: argparse.Namespace) -> Atoms:

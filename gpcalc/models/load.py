@@ -40,7 +40,8 @@ def load_model(
             choose_head(head, heads=())
             model = pickle.loads(source.content)
         else:
-            checkpoint = _read(source, options)
+            options = options._replace(head=source.trained_head(head))
+            checkpoint = read_checkpoint(source, options)
             source.release()
             model = _build(checkpoint, options, trust)
     model = cast(check_contract(model).cpu(), dtype)
@@ -50,14 +51,14 @@ def load_model(
 def convert_model(source: ModelSource) -> bytes:
     """Return a checkpoint, with all its heads, as a file in gpcalc's own format."""
     with naming(source.name):
-        checkpoint = _read(source, ReaderOptions())
+        checkpoint = read_checkpoint(source, ReaderOptions())
         if source.entry is None:
             _check_for_unknown_parts(checkpoint, only_warn=False)
         origin = "" if source.entry is None else source.entry.name
-        return write_converted(checkpoint.family, checkpoint.contents, origin)
+        return write_converted(checkpoint.family, checkpoint.contents, origin, source.details)
 
 
-def _read(source: ModelSource, options: ReaderOptions) -> Checkpoint:
+def read_checkpoint(source: ModelSource, options: ReaderOptions) -> Checkpoint:
     """Recognise a file, and read it as inert data."""
     key = recognise(source.content)
     was_converted = key == CONVERTED

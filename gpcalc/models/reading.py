@@ -63,7 +63,7 @@ def finite(name: str, values: Tensor) -> Tensor:
     """Return a float64 copy of the weights called `name`, and refuse them if any is infinite or not a number."""
     if not values.isfinite().all():
         raise ModelError(f"its weights {name} are not finite")
-    return values.detach().to(torch.float64, copy=True)
+    return values.to(torch.float64, copy=True)
 
 
 def element_slots(indices: Mapping[int, int]) -> Tensor:

@@ -103,6 +103,10 @@ class MemoryBudget:
             self._require(needs, f"second derivatives of {self.sizes.atoms:,} atoms need about", savings=())
             self._granted_for_hessians = sum(needs)
 
+    def check_training(self, bytes_per: BytesPer) -> None:
+        """The same for a step of training on them."""
+        self._require(self._needs(bytes_per, self.sizes), f"training on {self.sizes.atoms:,} atoms needs about", ())
+
     def most_atoms(self, edges_per_atom: float, ghosts_per_atom: float) -> int:
         """Return how many atoms a step could have."""
         per_atom = self._needs(self._ready.step_bytes, Sizes(atoms=1, ghosts=ghosts_per_atom, edges=edges_per_atom))

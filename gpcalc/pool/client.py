@@ -14,7 +14,7 @@ from gpcalc.pool.point import Point
 from gpcalc.pool.report import Report, record_costs
 from gpcalc.pool.round import Round
 from gpcalc.pool.supervisor import MakeRound, Pool
-from gpcalc.protocol.messages import Ready, Refused, Reply
+from gpcalc.protocol.messages import Ready, Refused, Reply, Trainable
 from gpcalc.protocol.settings import Settings
 
 
@@ -32,6 +32,7 @@ class Client:
         budget: How much fits in the ranks' memory. The start job sets it.
         layout: The layout whose neighbour lists the ranks hold, if any. The rebuild job sets it.
         moving: Or the point of dynamics whose lists they hold, with its recipe and info. The advance job sets it.
+        trainable: What the ranks said about training the model, once the learn job has asked.
     """
 
     ready: Ready
@@ -46,6 +47,7 @@ class Client:
         self.merged_shares = np.empty(0)
         self.layout: Layout | None = None
         self.moving: tuple[Point, Recipe, dict[str, Any]] | None = None
+        self.trainable: Trainable | None = None
 
     def ask(
         self, requests: Sequence[object], *, timed: bool, least_timeout: float = 0.0, make_round: MakeRound = Round
@@ -53,7 +55,7 @@ class Client:
         """Send one request to each rank, and return their replies in the same order. Their warnings are repeated here.
 
         Args:
-            requests: One message for each rank, all of the same type.
+            requests: One message for each rank, all of the same job.
             timed: Whether the report counts the ranks' time towards its times per step.
             least_timeout: Seconds without progress that are allowed even if the user's timeout is shorter.
             make_round: Makes the round that sees the requests through.

@@ -13,6 +13,10 @@ job, and decides what the reply's body is:
               Neighbours        an array
     advance   Place             Rebuilt
               Advance           Advanced
+    learn     BeginTraining     Trainable
+              Learn             Learned
+              Export            bytes
+              Idle              None
 
 The body is `Refused` instead if the input cannot be used. If the job fails, `Raised` comes in place of the `Reply`.
 While a rank works, it also sends `Heartbeat`s, and while the pool starts, `Publish` and `LookUp`. During an
@@ -28,6 +32,7 @@ import numpy as np
 from gpcalc.catalogue.source import Checkpoint, ModelSource
 from gpcalc.domain.lattice import Lattice
 from gpcalc.errors import GPCalcError
+from gpcalc.learning.examples import Example, Values, Weights
 from gpcalc.motion.explosion import Explosion
 from gpcalc.motion.recipe import Recipe
 from gpcalc.motion.state import Common
@@ -227,6 +232,72 @@ class Progress:
 @dataclass
 class Stop:
     """Asks rank 0 to end an `Advance` at the next whole step. It has no reply, and is ignored if it comes too late."""
+
+
+@dataclass
+class BeginTraining:
+    """Sends the model's file again, since the ranks have kept only its network."""
+
+    source: ModelSource
+
+
+@dataclass
+class Trainable:
+    """What rank 0 has learned by reading the model for training."""
+
+    weights: np.ndarray  # the makers' parameters, flat, in the calculator's dtype
+    sizes: dict[str, int]  # of each parameter, in that order
+    learning_rate: float  # the family's default
+    has_makers_format: bool  # whether the result can be written as the makers' kind of file
+    training_bytes: BytesPer
+
+
+class SplitExample(NamedTuple):
+    """One rank's part of an example that is split in space. Rows are in the order of the last Rebuild."""
+
+    positions: np.ndarray
+    cell: np.ndarray
+    volume: float
+    labels: Values
+    shares: Weights
+
+
+@dataclass
+class Learn:
+    """Asks for the results of some examples with these weights, and perhaps for the gradient of their loss."""
+
+    weights: np.ndarray
+    wants_gradient: bool
+    elements: set[int]  # all that occur in the request
+    lone_energies: dict[int, float]  # eV, by atomic number: what a lone atom must get
+    examples: Sequence[Example] = ()  # each is whole
+    shares: Sequence[Weights] = ()  # of each example in the loss
+    split: SplitExample | None = None  # if one rank has one, all have
+
+
+@dataclass
+class Learned:
+    """The reply to a `Learn`."""
+
+    found: list[Values]  # for each example; of a split one, only the forces are this rank's own
+    gradient: np.ndarray | None  # of this rank's part of the loss
+    shifts: np.ndarray  # [atomic number], eV: what the lone atoms' energies have added to the reference energies
+
+
+@dataclass
+class Export:
+    """Asks for the file of a trained model."""
+
+    weights: np.ndarray
+    shifts: np.ndarray  # [atomic number], eV, to add to the reference energies
+    origin: str
+    details: dict[str, str]
+    for_makers: bool
+
+
+@dataclass
+class Idle:
+    """Asks for nothing, while other ranks work without this one."""
 
 
 @dataclass

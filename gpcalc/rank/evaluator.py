@@ -11,6 +11,7 @@ from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.subdomain import RefusedElsewhere, Subdomain, build_subdomain
 from gpcalc.errors import InputError
 from gpcalc.graph.geometry import Edges
+from gpcalc.graph.graph import Graph
 from gpcalc.graph.shard import Shard
 from gpcalc.graph.workspace import Workspace
 from gpcalc.rank.refusal import Refusal
@@ -142,10 +143,11 @@ class Evaluator:
             heat_flux=None if velocities is None else np.sum([part.heat_flux for part in parts], axis=0),
         )
 
-    def neighbours(self, positions: np.ndarray, cell: np.ndarray) -> np.ndarray:
-        """Return [2, edges]: the receiver and the sender of each edge, by their indices in the whole structure."""
-        graph = self._frame(positions, cell, info={}).graph
-        return torch.stack([graph.ids[graph.receivers], graph.ids[graph.senders]]).int().cpu().numpy()
+    def graph(self, positions: np.ndarray, cell: np.ndarray) -> Graph:
+        """Return the graph that the terms would get."""
+        assert self._shard is not None, "there has been no rebuild"
+        graph, _ = self._shard.graph(positions, cell, info={})
+        return graph
 
     def hessian_products(
         self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any], directions: np.ndarray

@@ -10,6 +10,7 @@ from gpcalc.rank.driver_line import DriverLine
 from gpcalc.rank.evaluator import Evaluator
 from gpcalc.rank.rendezvous import DriverStore
 from gpcalc.rank.stepper import Stepper
+from gpcalc.rank.trainer import Trainer
 from gpcalc.runtime.meter import Meter, peak_memory
 from gpcalc.transport.link import Link
 
@@ -27,6 +28,7 @@ class RankState:
         evaluator: The terms and the current neighbour list, which the start job sets.
         stepper: The atoms that this rank moves, once the advance job has placed some.
         known_to_driver: Their arrays, as the driver has last sent or received them.
+        trainer: What the learn job needs, once it has begun.
     """
 
     settings: Settings
@@ -42,6 +44,7 @@ class RankState:
         self._signs_of_growth = (-1, -1, -1)
         self.stepper: Stepper | None = None
         self.known_to_driver: dict[str, np.ndarray] = {}
+        self.trainer: Trainer | None = None
 
     def peak_memory(self) -> int:
         """Return the process's largest resident size in bytes, plus the outbox that it shares with other ranks."""

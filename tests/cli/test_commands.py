@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpcalc import GPCalculator
 from gpcalc.catalogue.entries import ENTRIES
-from gpcalc.cli.formats import readers
+from gpcalc.formats import readers
 from tests.oracles import BARS, REFERENCES, assert_matches
 
 

@@ -17,8 +17,10 @@ from gpcalc.backends.cpu.pair_sums import pair_kernels
 from gpcalc.backends.cpu.programs import CpuPrograms
 from gpcalc.backends.cpu.replay import CpuReplay
 from gpcalc.backends.cpu.search import make_search
+from gpcalc.backends.cpu.training import CpuTrainingWalk
 from gpcalc.backends.placement import Placement
 from gpcalc.backends.plan import Action, Plan
+from gpcalc.backends.training import TrainingWalk
 from gpcalc.domain.subdomain import Search
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.geometry import Geometry
@@ -29,6 +31,7 @@ from gpcalc.kernels.tables.limits import TableLimits
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.operation import NodeOperation
 from gpcalc.nn.equivariant.radial import RadialNetwork
+from gpcalc.nn.equivariant.stack import Stack
 
 
 class CpuBackend:
@@ -65,6 +68,9 @@ class CpuBackend:
 
     def search(self, workspace: Workspace) -> Search:
         return make_search(workspace)
+
+    def training_walk(self, untrained: Stack) -> TrainingWalk:
+        return CpuTrainingWalk(untrained)
 
     def pair_kernels(self, workspace: Workspace) -> PairKernels:
         return pair_kernels(workspace)

@@ -5,9 +5,11 @@ to the shared array in the order of the runs.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpcalc.backends.cpu.sweeps import LONGEST_RUN
 from gpcalc.backends.plan import Action, Array, Buffer
@@ -48,3 +50,17 @@ def summing_to_senders(
         before_run=Action(action.phase, load_kernel(generate_numbering, dtype), numbering | distinct),
         after_run=Action(action.phase, load_kernel(generate_commit, dtype, row_width), commit | distinct),
     )
+
+
+def summing_to_table(action: Action, name: str, shared: Tensor, threads: int) -> Action:
+    """Complete an action whose kernel may add to any row of its argument `name`. A parcel holds a whole copy."""
+    if threads == 1:
+        return replace(action, arrays=action.arrays | {name: shared})
+    dtype = dtype_name(shared.dtype)
+    sums = TileBuffer("table sums", tuple(shared.shape), dtype, in_parcel=True)
+    rows = {"distinct": np.arange(len(shared), dtype=np.int32), "distinct_count": np.array([len(shared)], np.int32)}
+    commit = Action(
+        action.phase, load_kernel(generate_commit, dtype, shared.shape[1]), rows, after_run=action.after_run
+    )
+    commit.arrays |= {"private": sums, "shared": shared}
+    return replace(action, arrays=action.arrays | {name: sums}, after_run=commit)

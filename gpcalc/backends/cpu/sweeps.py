@@ -71,7 +71,7 @@ class SweepTables:
     def add(self, sweep: Sweep) -> None:
         tile_size, runs = self._tiles(sweep)
         openings = [action.before_run for action in sweep.actions if action.before_run]
-        closings = [action.after_run for action in sweep.actions if action.after_run]
+        closings = [closing for action in sweep.actions for closing in action.closings()]
         opening = len(self.launches) // len(LaunchRow._fields)
         for_tiles = opening + len(openings)
         closing = for_tiles + len(sweep.actions)

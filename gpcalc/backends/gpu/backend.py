@@ -19,6 +19,7 @@ from gpcalc.backends.gpu.replay import GpuReplay
 from gpcalc.backends.gpu.search import make_search
 from gpcalc.backends.placement import Placement
 from gpcalc.backends.plan import Action, Plan
+from gpcalc.backends.training import TrainingWalk
 from gpcalc.domain.subdomain import Search
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.geometry import Geometry
@@ -29,6 +30,7 @@ from gpcalc.kernels.tables.limits import TableLimits
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.operation import NodeOperation
 from gpcalc.nn.equivariant.radial import RadialNetwork
+from gpcalc.nn.equivariant.stack import Stack
 
 
 class GpuBackend:
@@ -65,6 +67,9 @@ class GpuBackend:
 
     def search(self, workspace: Workspace) -> Search:
         return make_search(workspace)
+
+    def training_walk(self, untrained: Stack) -> TrainingWalk:
+        return TrainingWalk()  # there are no kernels for the weights' gradients
 
     def pair_kernels(self, workspace: Workspace) -> PairKernels:
         return pair_kernels()

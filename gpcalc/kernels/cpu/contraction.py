@@ -28,7 +28,7 @@ def pack_coefficients(coefficients: np.ndarray, lanes: int) -> np.ndarray:
 
 
 class _Operands:
-    """The arguments that both kernels have, and the code that reads them."""
+    """The arguments that all the kernels have, and the code that reads them."""
 
     def __init__(self, code: Function, spec: ContractionSpec) -> None:
         self._code = code
@@ -44,10 +44,13 @@ class _Operands:
         columns = range(0, row_width, self._spec.channels)
         return [first.load(column, lanes).resize(self._code.lanes) for column in columns]
 
+    def first_coefficient(self, atom: Value, channel: Value) -> Pointer:
+        return self._code.pointer_at(self._addresses.load(self._numbers.load(atom))) + channel * len(self._spec.terms)
+
     def coefficients(self, atom: Value, channel: Value) -> Loads:
         code = self._code
         terms = len(self._spec.terms)
-        first = code.pointer_at(self._addresses.load(self._numbers.load(atom))) + channel * terms
+        first = self.first_coefficient(atom, channel)
         return {symbol("coefficient", n): partial(first.load, n * code.lanes, code.lanes) for n in range(terms)}
 
 
@@ -103,3 +106,20 @@ def generate_contraction_reverse(code: Function, _: Target, spec: ContractionSpe
             grad_multipliers.add(atom, code.dot(grad_multiplied, inputs).lane_sum())
             for component, value in enumerate(grad_multiplied):
                 grad_inputs.store(first + component * spec.channels, (value * multiplier).resize(lanes))
+
+
+def generate_contraction_weights(code: Function, _: Target, spec: ContractionSpec) -> None:
+    """It adds to the coefficients' gradients. Those lie where `coefficient_addresses` points, and in the same way."""
+    input_width = width(spec.inputs)
+    output_width = width(spec.outputs)
+    operands = _Operands(code, spec)
+    grad_outputs = code.array("grad_outputs", ROWS, output_width)
+    for start, stop, lanes in channel_runs(spec.channels, code.lanes):
+        with code.loop(start, stop, lanes) as channel, code.loop(0, code.count) as atom:
+            inputs = operands.components(operands.inputs + (atom * input_width + channel), input_width, lanes)
+            loads = _symbols("input", [value * operands.multipliers.load(atom) for value in inputs])
+            grad_row = grad_outputs + (atom * output_width + channel)
+            printer = Printer(code, loads | _symbols("grad output", operands.components(grad_row, output_width, lanes)))
+            first = operands.first_coefficient(atom, channel)
+            for term, gradient in enumerate(spec.grad_coefficients()):
+                first.store(term * code.lanes, printer.accumulate(first.load(term * code.lanes, code.lanes), gradient))

@@ -12,21 +12,20 @@ After what `receiver.py` puts there, the scratch memory holds:
                                       enough for these to stay in the L1 cache.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
-from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable, channel_runs
+from gpcalc.kernels.cpu.builder import Function, Pointer, Value, Variable
+from gpcalc.kernels.cpu.channel_ranges import ChannelRange, ChannelRanges
 from gpcalc.kernels.cpu.printer import Printer, given
 from gpcalc.kernels.cpu.receiver import ReceiverEdges, input_passes
 from gpcalc.kernels.cpu.target import Target
 from gpcalc.kernels.expression import ZERO, Expr, symbol
 from gpcalc.kernels.irreps import width
 from gpcalc.kernels.ops import spline
-from gpcalc.kernels.ops.convolution import WEIGHT, ConvolutionSpec, Path, coupled_gradients, feature, grad_message
+from gpcalc.kernels.ops.convolution import WEIGHT, ConvolutionSpec, Path, feature
 from gpcalc.kernels.ops.harmonics import (
     LENGTH,
     chain_rule,
@@ -36,12 +35,10 @@ from gpcalc.kernels.ops.harmonics import (
     harmonic_indices,
     jacobian,
 )
-from gpcalc.kernels.signature import ROWS
 from gpcalc.kernels.tables.packed import control_column
 from gpcalc.kernels.tables.slopes import slope_rows
 
 _WEIGHTS_PER_PASS = 1100  # on any CPU, since a pass costs more to begin than in the forward kernel
-_RECORD_BYTES = 24_000  # of one range of channels; the smallest L1 caches have 32 kB
 _SLOPE = symbol("slope")  # of the radial weight
 
 Load = Callable[[], Value]
@@ -56,31 +53,6 @@ def generate_convolution_reverse(
     for sources in input_passes(spec, _WEIGHTS_PER_PASS):
         with code.loop(0, code.count) as receiver:
             reverse.receiver(receiver, sources)
-
-
-@dataclass(frozen=True)
-class _ChannelRange:
-    """A range of one input block's channels, with a record in scratch memory for each vector of them."""
-
-    code: Function
-    source: int
-    first: Value  # channel
-    length: int
-    lanes: int  # in use
-    records: Pointer
-    slots: dict[tuple[Path, Expr], int]  # where each item lies in a record
-
-    @contextmanager
-    def each_vector(self) -> Iterator[tuple[Value, Pointer]]:
-        """A loop, which gives each vector's first channel and its record."""
-        with self.code.loop(0, self.length, self.lanes) as offset:
-            yield self.first + offset, self.records + offset * len(self.slots)
-
-    def load(self, record: Pointer, path: Path, item: Expr) -> Value:
-        return record.load(self.slots[path, item] * self.code.lanes, self.code.lanes, volatile=True)
-
-    def store(self, record: Pointer, path: Path, item: Expr, value: Value) -> None:
-        record.store(self.slots[path, item] * self.code.lanes, value)
 
 
 class _Stage(NamedTuple):
@@ -139,12 +111,12 @@ class _Reverse:
         self._target = target
         self._spec = spec
         self._to_features = to_features
-        self._formulas = {path: spec.reverse(path) for path in spec.paths}
-        self._coupled = {path: coupled_gradients(parts) for path, parts in self._formulas.items()}
         self._sums_per_edge = harmonic_count(spec.max_degree)
 
         self._edges = ReceiverEdges(code, spec, order, with_slopes=True)
-        self._grad_messages = code.array("grad_messages", ROWS, width(spec.messages))
+        self._ranges = ChannelRanges(self._edges, target, further_items=(WEIGHT, _SLOPE))
+        self._formulas = self._ranges.formulas
+        self._coupled = self._ranges.coupled
         self._grad_vectors = code.array("grad_vectors", "edges", 3)
         if to_features:
             self._grad_features = code.array("grad_features", "sum_count", width(spec.inputs))
@@ -159,7 +131,8 @@ class _Reverse:
         self._first_source = sources[0]
         records = self._sum(self._edges.edge_count, 0)
         for source in sources:
-            self._input_block(receiver, source, records)
+            for channels in self._ranges.each(receiver, source, records, self._sums_per_edge * self._code.lanes):
+                self._visit_edges(channels)
         self._apply_chain_rule()
 
     def _sum(self, edge: Value, index: int) -> Pointer:
@@ -181,38 +154,7 @@ class _Reverse:
             for axis, component in enumerate(grad_vector):
                 self._grad_vectors.add((edges.first + edge) * 3 + axis, component.lane_sum())
 
-    def _input_block(self, receiver: Value, source: int, records: Pointer) -> None:
-        """Cut the block's channels into equal ranges, as long as their records may be."""
-        code = self._code
-        slots: dict[tuple[Path, Expr], int] = {}
-        for path in self._spec.paths_from(source):
-            for item in (*self._coupled[path], WEIGHT, _SLOPE):
-                slots[path, item] = len(slots)
-        most_vectors = max(_RECORD_BYTES // (len(slots) * self._target.vector_bytes), 1)
-
-        for start, stop, lanes in channel_runs(self._spec.inputs[source].channels, code.lanes):
-            all_vectors = (stop - start) // lanes
-            vectors = max(count for count in range(1, most_vectors + 1) if all_vectors % count == 0)
-            self._edges.reserve_scratch(vectors * len(slots) * code.lanes, per_edge=self._sums_per_edge * code.lanes)
-            with code.loop(start, stop, vectors * lanes) as first:
-                channels = _ChannelRange(code, source, first, vectors * lanes, lanes, records, slots)
-                self._couple(receiver, channels)
-                self._visit_edges(channels)
-
-    def _couple(self, receiver: Value, channels: _ChannelRange) -> None:
-        """Put the coupled gradients, which all of the receiver's edges share, into the records."""
-        code = self._code
-        with channels.each_vector() as (channel, record):
-            row = self._grad_messages + (receiver * width(self._spec.messages) + channel)
-            for path in self._spec.paths_from(channels.source):
-                inputs = {}
-                for component, column in enumerate(self._spec.message_offsets(path)):
-                    inputs[grad_message(component)] = given(row.load(column, channels.lanes).resize(code.lanes))
-                printer = Printer(code, inputs)
-                for node in self._coupled[path]:
-                    channels.store(record, path, node, printer(node))
-
-    def _visit_edges(self, channels: _ChannelRange) -> None:
+    def _visit_edges(self, channels: ChannelRange) -> None:
         *stages, last_stage = _stages(self._spec.paths_from(channels.source), self._target.registers)
         with self._code.loop(0, self._edges.edge_count) as edge:
             self._clear_sums(edge, channels)
@@ -221,14 +163,14 @@ class _Reverse:
                 self._run_stage(edge, stage, channels, prefetched=[])
             self._run_stage(edge, last_stage, channels, prefetched=self._next_edges_rows(edge, channels.source))
 
-    def _clear_sums(self, edge: Value, channels: _ChannelRange) -> None:
+    def _clear_sums(self, edge: Value, channels: ChannelRange) -> None:
         """On a receiver's first visit to the edge. A loop of its own would do nothing but wait for the cache."""
         if channels.source == self._first_source:
             with self._code.when(channels.first.equals(0)):
                 for index in range(self._sums_per_edge):
                     self._sum(edge, index).store(0, self._code.zeros())
 
-    def _store_weights(self, edge: Value, channels: _ChannelRange) -> None:
+    def _store_weights(self, edge: Value, channels: ChannelRange) -> None:
         """Put the edge's radial weights and their slopes into the records."""
         code = self._code
         edges = self._edges
@@ -268,7 +210,7 @@ class _Reverse:
         return stretches
 
     def _run_stage(
-        self, edge: Value, stage: _Stage, channels: _ChannelRange, prefetched: list[tuple[Pointer, int]]
+        self, edge: Value, stage: _Stage, channels: ChannelRange, prefetched: list[tuple[Pointer, int]]
     ) -> None:
         """The innermost loop: over a range's vectors of channels, for one edge and the stage's paths.
 
@@ -311,7 +253,7 @@ class _Reverse:
         for index, running in sums.items():
             self._sum(edge, index).store(0, running.get())
 
-    def _operands(self, stage: _Stage, channels: _ChannelRange, record: Pointer, shared: Loads) -> _Operands:
+    def _operands(self, stage: _Stage, channels: ChannelRange, record: Pointer, shared: Loads) -> _Operands:
         """Registers that the stage leaves free keep weights, and then slopes. The others are loaded at each use."""
         spare = self._target.registers - stage.registers - 1
         operands = _Operands(shared, weights={}, slopes={}, coupled={})

@@ -1,4 +1,4 @@
-"""What both convolution kernels do for each receiver before they visit its edges.
+"""What all convolution kernels do for each receiver before they visit its edges.
 
 All that depends on an edge's geometry alone is worked out first, and goes into scratch memory. Nothing is kept per
 edge between kernels: the reverse pass does this again. With the receiver's edges rounded up to whole vectors, the
@@ -36,7 +36,7 @@ _ENTRY_BYTES = 8
 
 
 class ReceiverEdges:
-    """The arguments that both kernels have, and the code that prepares and reads a receiver's edges.
+    """The arguments that all these kernels have, and the code that prepares and reads a receiver's edges.
 
     The kernels' rows are receivers. An `edge` here counts from the receiver's first.
     """
@@ -59,7 +59,7 @@ class ReceiverEdges:
         self._features = code.array("features", "sender_count", width(spec.inputs))
         self._scratch = code.array("scratch", "scratch_values")  # as large as `signature.scratch` asks
         self._table_rows = code.size("table_rows")
-        self._controls = code.array("controls", "table_rows", controls_width(spec, code.lanes))
+        self.controls = code.array("controls", "table_rows", controls_width(spec, code.lanes))
         self._lookup = SplineLookup(code, order)
 
     def prepare(self, receiver: Value, sources: list[int], geometry: list[Expr]) -> Pointer:
@@ -122,7 +122,7 @@ class ReceiverEdges:
             row = self._lookup.first_row(interval).to_index()
             self._record(edge).store(0, bases)
             for source in sources:
-                block = self._controls + self._table_rows * width_before(self.spec, source, lanes)
+                block = self.controls + self._table_rows * width_before(self.spec, source, lanes)
                 window = block + row * row_width(self.spec, source, lanes)
                 self._entry(edge, source).store(0, window.address)
 

@@ -77,6 +77,13 @@ class ContractionSpec:
             parts += [Part(index, rest * derivative) for index, derivative in zip(distinct, derivatives, strict=True)]
         return parts
 
+    def grad_coefficients(self) -> list[Expr]:
+        """The gradient of each term's coefficient."""
+        return [
+            _product_of(term.factors[:-1]) * symbol("grad output", term.output) * _input(term.factors[-1])
+            for term in self.terms
+        ]
+
     def _groups(self) -> list[tuple[tuple[int, ...], list[_Member]]]:
         """Each group's leading factors and its members."""
         groups = []

@@ -74,14 +74,20 @@ class PackedTable:
         lanes: int,
     ) -> None:
         self.order = splines[0].order
-        row_starts = np.cumsum([1, *(len(spline.controls) for spline in splines)]).tolist()
-        self.arrays = {
-            "controls": _pack_controls(spec, splines, row_starts, expansion, dtype, lanes),
-            "choices": _aligned_copy(choices, "int32"),
-            **_pack_intervals(splines, row_starts, dtype),
-            **_pack_grids(splines, dtype),
-        }
+        row_starts = _row_starts(splines)
+        controls = _pack_controls(spec, splines, row_starts, expansion, dtype, lanes)
+        self.arrays = {"controls": controls, **lookup_arrays(splines, choices, dtype)}
         self.nbytes = sum(array.nbytes for array in self.arrays.values())
+
+
+def lookup_arrays(splines: Sequence[Spline], choices: np.ndarray, dtype: str) -> dict[str, np.ndarray]:
+    """All but the controls."""
+    intervals = _pack_intervals(splines, _row_starts(splines), dtype)
+    return {"choices": _aligned_copy(choices, "int32"), **intervals, **_pack_grids(splines, dtype)}
+
+
+def _row_starts(splines: Sequence[Spline]) -> list[int]:
+    return np.cumsum([1, *(len(spline.controls) for spline in splines)]).tolist()
 
 
 def _aligned_copy(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -103,13 +109,13 @@ def _pack_controls(
         start = rows * width_before(spec, source, lanes)
         columns = row_width(spec, source, lanes)
         block = controls[start : start + rows * columns].reshape(rows, columns)
-        matrix = _columns_of_block(spec, source, expansion, lanes)
+        matrix = columns_of_block(spec, source, expansion, lanes)
         for spline, first_row in zip(splines, row_starts, strict=False):
             block[first_row : first_row + len(spline.controls)] = spline.controls @ matrix
     return controls.reshape(rows, -1)
 
 
-def _columns_of_block(spec: ConvolutionSpec, source: int, matrix: np.ndarray, lanes: int) -> np.ndarray:
+def columns_of_block(spec: ConvolutionSpec, source: int, matrix: np.ndarray, lanes: int) -> np.ndarray:
     """The columns of `matrix` that belong to one input block's paths, with each path padded to whole vectors."""
     channels = spec.inputs[source].channels
     starts = np.array([spec.weight_offset(path) for path in spec.paths_from(source)], int)

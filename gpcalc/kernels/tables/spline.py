@@ -59,6 +59,12 @@ class Spline:
         """What kernels use: `slope_basis` with a first column for the row before, and corrected. See `slopes.py`."""
         return np.pad(self.slope_basis, [(0, 0), (0, 0), (1, 0)]) + self.correction
 
+    @property
+    def centres(self) -> np.ndarray:
+        """For each row of controls, the mean of its knots (Greville's points). Values there decide a spline well."""
+        repeated = np.repeat(self.knots, [self.order, *np.diff(self.first_rows), self.order])
+        return np.lib.stride_tricks.sliding_window_view(repeated[1:-1], self.order - 1).mean(axis=1)
+
     def design(self, radii: np.ndarray, slope: bool = False) -> csr_array:
         """The matrix that takes controls to values, or slopes, at `radii`."""
         order = self.order

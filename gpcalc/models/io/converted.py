@@ -12,6 +12,7 @@ else is an object with one key, which names its kind:
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,8 @@ from gpcalc.catalogue.record import Record
 from gpcalc.errors import ModelError
 
 
-def write_converted(family: str, contents: Any, origin: str) -> bytes:
-    """Return the file. `origin` is the model's name in the catalogue, and empty if it has none."""
+def write_converted(family: str, contents: Any, origin: str, details: Mapping[str, str] | None = None) -> bytes:
+    """Return the file. `origin` is the model's name in the catalogue, or empty. A fine-tuned one has `details`."""
     tensors: dict[str, Tensor] = {}
     tree = _encode(contents, tensors)
     metadata = {
@@ -34,6 +35,7 @@ def write_converted(family: str, contents: Any, origin: str) -> bytes:
         "family": family,
         "origin": origin,
         "contents": json.dumps(tree, separators=(",", ":")),
+        **(details or {}),
     }
     return safetensors.torch.save(tensors, metadata)
 

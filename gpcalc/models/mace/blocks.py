@@ -130,7 +130,7 @@ def _with_inputs(linear: Linear, inputs: Irreps) -> Linear:
     """Return the same linear map for `inputs`, which are its own input blocks, perhaps in another order."""
     matrix_of_irrep = {}
     for (source, _), matrix in zip(linear.spec.block_pairs, linear.matrices, strict=True):
-        matrix_of_irrep[linear.spec.inputs[source].irrep] = matrix.detach()
+        matrix_of_irrep[linear.spec.inputs[source].irrep] = matrix
     spec = LinearSpec(inputs, linear.spec.outputs)
     return Linear(spec, [matrix_of_irrep[inputs[source].irrep] for source, _ in spec.block_pairs])
 
@@ -139,5 +139,5 @@ def _followed_by(shared: Linear, by_element: Linear) -> Linear:
     """Return the one linear map for each element that does `shared` and then `by_element`."""
     stacks = []
     for (_, target), matrix in zip(shared.spec.block_pairs, shared.matrices, strict=True):
-        stacks.append(matrix.detach() @ by_element.matrices[target].detach())
+        stacks.append(matrix @ by_element.matrices[target])
     return Linear(shared.spec, stacks, slots=by_element.slots)

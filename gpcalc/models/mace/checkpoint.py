@@ -7,7 +7,7 @@ makers' code. The network keeps only the chosen head, which is folded into the r
 import re
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpcalc.catalogue.record import Record
 from gpcalc.errors import ModelError
@@ -21,6 +21,7 @@ from gpcalc.models.reading import ReaderOptions, choose_head, element_slots, not
 from gpcalc.nn.equivariant.interaction import Interaction
 from gpcalc.nn.equivariant.perceptron import Perceptron
 from gpcalc.nn.equivariant.repulsion import Repulsion
+from gpcalc.nn.equivariant.weights import as_embedding
 
 
 def mace_contents(content: bytes | memoryview, options: ReaderOptions) -> Record:
@@ -78,8 +79,8 @@ def _members(module_list: Record) -> list[Record]:
 def _blocks(model: Record, slots: Tensor) -> list[Interaction]:
     """Return one block for each interaction and the product basis after it."""
     # The makers embed an element by a linear map of its one-hot vector, which picks one row of the matrix.
-    matrix = e3nn.linear(model["node_embedding"]["linear"]).matrices[0].detach()
-    embedding = nn.Embedding.from_pretrained(matrix[slots], freeze=False)
+    matrix = e3nn.linear(model["node_embedding"]["linear"]).matrices[0]
+    embedding = as_embedding(matrix[slots])
     blocks: list[Interaction] = []
     for interaction, product in zip(_members(model["interactions"]), _members(model["products"]), strict=True):
         is_first = len(blocks) == 0
@@ -107,11 +108,11 @@ def _readout(readout: Record, head: int) -> Perceptron:
     """Return the map from a block's scalars to the head's energy. The file's readout has one output for each head."""
     expect(readout, "mace", "LinearReadoutBlock", "NonLinearReadoutBlock")
     if readout.kind == "LinearReadoutBlock":
-        matrix = e3nn.linear(readout["linear"]).matrices[0].detach()  # [channels, heads]
+        matrix = e3nn.linear(readout["linear"]).matrices[0]  # [channels, heads]
         return Perceptron([matrix[:, [head]]], e3nn.NO_ACTIVATION)
 
-    first = e3nn.linear(readout["linear_1"]).matrices[0].detach()  # [channels, hidden]
-    second = e3nn.linear(readout["linear_2"]).matrices[0].detach()  # [hidden, heads]
+    first = e3nn.linear(readout["linear_1"]).matrices[0]  # [channels, hidden]
+    second = e3nn.linear(readout["linear_2"]).matrices[0]  # [hidden, heads]
     # The hidden values are divided evenly among the heads, and a head uses only its own.
     own = torch.arange(len(second)).view(readout.get("num_heads", 1), -1)[head]
     (activation,) = _members(readout["non_linearity"]["acts"])

@@ -26,6 +26,7 @@ from gpcalc.nn.equivariant.interaction import Interaction, Readout
 from gpcalc.nn.equivariant.linear import Linear
 from gpcalc.nn.equivariant.operation import AtomValues
 from gpcalc.nn.equivariant.perceptron import Perceptron
+from gpcalc.nn.equivariant.weights import as_embedding
 
 
 def sevennet_contents(content: bytes | memoryview, options: ReaderOptions) -> dict[str, Any]:
@@ -90,7 +91,7 @@ class _Reader:
         linear = self._layers.linear("onehot_to_feature_x", scalars(elements), irreps, "use_modal_node_embedding")
         one_hots = torch.eye(elements, dtype=torch.float64)[slots]
         table = linear(one_hots, AtomValues(numbers=torch.arange(len(slots))))
-        return nn.Embedding.from_pretrained(table.detach(), freeze=False)
+        return as_embedding(table)
 
     def _reachable_irreps(self, index: int, inputs: Irreps) -> set[Irrep]:
         """Return the irreps that block `index` can make from its inputs. The last block makes only even ones."""
@@ -148,11 +149,11 @@ class _Reader:
         hidden = scalars(width(irreps) // 2)
         first = layers.linear("reduce_input_to_hidden", irreps, hidden, "use_modal_output_block")
         second = layers.linear("reduce_hidden_to_energy", hidden, scalars(1))
-        matrix = (first.matrices[0] @ second.matrices[0]).detach()
+        matrix = first.matrices[0] @ second.matrices[0]
         bias = None
         if first.bias is not None:
             any_atom = AtomValues(numbers=torch.zeros(1, dtype=torch.int64))  # the map is the same for all elements
-            bias = second(first.bias[None], any_atom)[0].detach()
+            bias = second(first.bias[None], any_atom)[0]
         return Linear(LinearSpec(irreps, scalars(1)), [matrix], bias=bias), None
 
 

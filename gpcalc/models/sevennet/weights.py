@@ -21,7 +21,7 @@ class Weights:
     """Hands out float64 copies of the tensors, and remembers which have not been taken."""
 
     def __init__(self, state_dict: dict[str, Tensor]) -> None:
-        self._tensors = {_current_name(name): values for name, values in state_dict.items()}
+        self._tensors = {current_name(name): values for name, values in state_dict.items()}
         # e3nn also stores empty placeholders, and masks that only say which outputs have any path.
         self._untaken = {
             name for name, values in self._tensors.items() if values.numel() > 0 and "output_mask" not in name
@@ -46,7 +46,8 @@ class Weights:
             raise ModelError(f"it holds weights that gpcalc would not use: {', '.join(sorted(self._untaken))}")
 
 
-def _current_name(name: str) -> str:
+def current_name(name: str) -> str:
+    """Return a tensor's name as later releases of `sevenn` spell it."""
     for old, new in _OLD_NAMES.items():
         name = name.replace(old, new)
     return name

@@ -1,11 +1,12 @@
 """The symmetric contraction of MACE's product basis (Batatia et al., arXiv 2206.07697)."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpcalc.kernels.irreps import width
 from gpcalc.kernels.ops.contraction import ContractionSpec
 from gpcalc.nn.equivariant.operation import AtomValues, NodeOperation
+from gpcalc.nn.equivariant.weights import as_weight
 
 
 class Contraction(NodeOperation):
@@ -26,7 +27,7 @@ class Contraction(NodeOperation):
     ) -> None:
         super().__init__(width(spec.inputs), width(spec.outputs))
         self.spec = spec
-        self.weights = nn.Parameter(weights)
+        self.weights = as_weight(weights)
         self.register_buffer("basis", basis)
         self.register_buffer("slots", slots)
 

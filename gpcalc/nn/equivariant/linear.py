@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from gpcalc.kernels.irreps import SCALAR, Irreps, width
 from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.nn.equivariant.operation import AtomValues, NodeOperation
+from gpcalc.nn.equivariant.weights import as_weight
 
 
 def split_blocks(irreps: Irreps, rows: Tensor) -> list[Tensor]:
@@ -30,8 +31,8 @@ class Linear(NodeOperation):
     ) -> None:
         super().__init__(width(spec.inputs), width(spec.outputs))
         self.spec = spec
-        self.matrices = nn.ParameterList(matrices)
-        self.bias = None if bias is None else nn.Parameter(bias)
+        self.matrices = nn.ParameterList(map(as_weight, matrices))
+        self.bias = None if bias is None else as_weight(bias)
         self.register_buffer("slots", slots)
 
     @classmethod
@@ -42,11 +43,15 @@ class Linear(NodeOperation):
         return cls(spec, [torch.zeros(shape, dtype=torch.float64) for shape in shapes])
 
     def forward(self, rows: Tensor, atoms: AtomValues) -> Tensor:
+        if self.slots is None:
+            return self.multiply(rows, list(self.matrices))
+        return self.multiply(rows, [stack[self.slots[atoms.numbers]] for stack in self.matrices])
+
+    def multiply(self, rows: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+        """Apply these matrices, which may also be stacks with one for each row."""
         blocks = split_blocks(self.spec.inputs, rows)
         outputs = [rows.new_zeros(len(rows), block.width) for block in self.spec.outputs]
-        for (source, target), matrix in zip(self.spec.block_pairs, self.matrices, strict=True):
-            if self.slots is not None:
-                matrix = matrix[self.slots[atoms.numbers]]
+        for (source, target), matrix in zip(self.spec.block_pairs, matrices, strict=True):
             outputs[target] = (blocks[source] @ matrix).flatten(1)
         if self.bias is not None:
             scalars = [block.irrep for block in self.spec.outputs].index(SCALAR)

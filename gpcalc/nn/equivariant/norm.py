@@ -1,9 +1,10 @@
 """The root-mean-square norm of an atom's features."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpcalc.kernels.ops.norm import EPSILON
 from gpcalc.nn.equivariant.operation import AtomValues, NodeOperation
+from gpcalc.nn.equivariant.weights import as_weight
 
 
 class Norm(NodeOperation):
@@ -15,7 +16,7 @@ class Norm(NodeOperation):
         """Both are [width]. `metric` holds the weight of each column's square in the mean."""
         super().__init__(len(gain), len(gain))
         self.register_buffer("metric", metric)
-        self.gain = nn.Parameter(gain)
+        self.gain = as_weight(gain)
 
     def forward(self, rows: Tensor, atoms: AtomValues) -> Tensor:
         mean_square = rows.square() @ self.metric

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gpcalc.kernels.ops.gate import Activation
+from gpcalc.nn.equivariant.weights import as_weight
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "abs": torch.abs,
@@ -32,7 +33,7 @@ class Perceptron(nn.Module):
 
     def __init__(self, matrices: Sequence[Tensor], activation: Activation) -> None:
         super().__init__()
-        self.matrices = nn.ParameterList(matrices)
+        self.matrices = nn.ParameterList(map(as_weight, matrices))
         self.activation = activation
 
     def hidden(self, rows: Tensor) -> Tensor:

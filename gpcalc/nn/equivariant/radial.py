@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gpcalc.nn.equivariant.perceptron import Perceptron
+from gpcalc.nn.equivariant.weights import as_weight
 
 _CELLS = 128  # of an integral over all distances
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(5)  # in each
@@ -76,7 +77,7 @@ class RadialNetwork(nn.Module):
         powers: int = 1,  # the last matrix acts on the hidden values times each of this many powers of the distance
     ) -> None:
         super().__init__()
-        self.frequencies = nn.Parameter(frequencies)
+        self.frequencies = as_weight(frequencies)
         self.envelope = envelope
         self.perceptron = perceptron
         self.transform = transform

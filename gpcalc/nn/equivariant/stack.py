@@ -52,7 +52,7 @@ class Stack(NamedTuple):
 def perceptron_readout(entry: Sequence[NodeOperation], inputs: Irreps, perceptron: Perceptron) -> Readout:
     """The readout that applies `entry`, which gives `inputs`, and then the perceptron to the scalars among those."""
     operations = list(entry)
-    *hidden_matrices, last_matrix = (matrix.detach() for matrix in perceptron.matrices)
+    *hidden_matrices, last_matrix = perceptron.matrices
     for matrix in hidden_matrices:
         hidden = _scalars(matrix.shape[1])
         operations.append(Linear(LinearSpec(inputs, hidden), [matrix]))

@@ -6,6 +6,7 @@
     step.py      compute energies, forces and virials
     hessian.py   multiply the Hessian by some directions
     advance.py   take over some atoms with their momenta, and move them for many steps
+    learn.py     find the gradient of a loss, and write a trained model
 
 A job is a function `run(state, request)` that returns the body of the reply. To add one, write its file, and give it
 a row in `JOBS`.
@@ -16,7 +17,11 @@ from typing import Any
 
 from gpcalc.protocol.messages import (
     Advance,
+    BeginTraining,
+    Export,
     HessianProducts,
+    Idle,
+    Learn,
     Merge,
     Neighbours,
     Place,
@@ -26,7 +31,7 @@ from gpcalc.protocol.messages import (
     Start,
     Step,
 )
-from gpcalc.rank.jobs import advance, hessian, merge, rebuild, start, step
+from gpcalc.rank.jobs import advance, hessian, learn, merge, rebuild, start, step
 from gpcalc.rank.refusal import Refusal
 from gpcalc.rank.state import RankState
 
@@ -40,6 +45,10 @@ JOBS: dict[type, Callable[[RankState, Any], object]] = {
     Neighbours: hessian.neighbours,
     Place: advance.place,
     Advance: advance.run,
+    BeginTraining: learn.begin,
+    Learn: learn.run,
+    Idle: learn.idle,
+    Export: learn.export,
 }
 
 

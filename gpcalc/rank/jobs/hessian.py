@@ -12,4 +12,6 @@ def run(state: RankState, request: HessianProducts) -> np.ndarray:
 
 
 def neighbours(state: RankState, request: Neighbours) -> np.ndarray:
-    return state.evaluator.neighbours(request.positions, request.cell)
+    """Return [2, edges]: the receiver and the sender of each edge, by their indices in the whole structure."""
+    graph = state.evaluator.graph(request.positions, request.cell)
+    return graph.ids.cpu().int().numpy()[np.stack([graph.receivers.cpu(), graph.senders.cpu()])]

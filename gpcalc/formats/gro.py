@@ -17,8 +17,8 @@ from functools import cache
 import numpy as np
 from ase import Atoms, units
 
-from gpcalc.cli.formats.elements import GivenElements, element_of_atom, is_virtual_site
 from gpcalc.errors import InputError, warn
+from gpcalc.formats.elements import GivenElements, element_of_atom, is_virtual_site
 
 _RESIDUE_NUMBER = slice(0, 5)
 _RESIDUE_NAME = slice(5, 10)

@@ -14,8 +14,8 @@ import numpy as np
 from ase import Atoms
 from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 
-from gpcalc.cli.formats.elements import NO_ELEMENTS, GivenElements
 from gpcalc.errors import InputError, warn
+from gpcalc.formats.elements import NO_ELEMENTS, GivenElements
 
 
 class _Columns(NamedTuple):

@@ -19,9 +19,9 @@ import gemmi
 import numpy as np
 from ase import Atoms
 
-from gpcalc.cli.formats.elements import SYMBOLS, GivenElements, atoms_of, element_of_atom, is_virtual_site
-from gpcalc.cli.formats.symmetry import Collision, expanded, groups_named, suits
 from gpcalc.errors import InputError, warn
+from gpcalc.formats.elements import SYMBOLS, GivenElements, atoms_of, element_of_atom, is_virtual_site
+from gpcalc.formats.symmetry import Collision, expanded, groups_named, suits
 
 _ATOM_NAME = slice(12, 16)
 _RESIDUE_NAME = slice(17, 21)

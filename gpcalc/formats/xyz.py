@@ -8,8 +8,8 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from gpcalc.cli.formats.elements import GivenElements, symbol
 from gpcalc.errors import InputError, warn
+from gpcalc.formats.elements import GivenElements, symbol
 
 # ASE knows these in one spelling only, and takes any other for the user's own data.
 _KEYS = {name.lower(): name for name in ("Lattice", "Properties", "pbc", "charge", "spin")}

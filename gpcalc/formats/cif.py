@@ -15,10 +15,10 @@ import numpy as np
 from ase import Atoms
 from gemmi import cif
 
-from gpcalc.cli.formats import pdb
-from gpcalc.cli.formats.elements import SYMBOLS, GivenElements, atoms_of, letters_of, symbol
-from gpcalc.cli.formats.symmetry import Collision, Expansion, expanded, groups_named, same_crystal, suits
 from gpcalc.errors import InputError, warn
+from gpcalc.formats import pdb
+from gpcalc.formats.elements import SYMBOLS, GivenElements, atoms_of, letters_of, symbol
+from gpcalc.formats.symmetry import Collision, Expansion, expanded, groups_named, same_crystal, suits
 
 # Each of these has several tags, from different versions of the standard.
 _OPERATIONS = ("_space_group_symop_operation_xyz", "_space_group_symop.operation_xyz", "_symmetry_equiv_pos_as_xyz")

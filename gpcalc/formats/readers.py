@@ -10,9 +10,9 @@ import ase.io
 from ase import Atoms
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 
-from gpcalc.cli.formats import cif, espresso, gro, lammps, pdb, poscar, xyz
-from gpcalc.cli.formats.elements import GivenElements
 from gpcalc.errors import InputError
+from gpcalc.formats import cif, espresso, gro, lammps, pdb, poscar, xyz
+from gpcalc.formats.elements import GivenElements
 from gpcalc.runtime import text
 
 # Formats go by ASE's names for them.

@@ -1,6 +1,7 @@
 """Readers for the file formats that ASE alone would misread.
 
-`readers` tells a file's format and hands the file to the right module. Start there.
+`readers` tells a file's format and hands the file to the right module. Start there. `frames` puts the place
+into its errors, and is what other parts of gpcalc call.
 
 These modules make the atoms themselves:
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ase.io.vasp import get_atomtypes
 
-from gpcalc.cli.formats.elements import SYMBOLS, GivenElements, symbol
 from gpcalc.errors import InputError, warn
+from gpcalc.formats.elements import SYMBOLS, GivenElements, symbol
 
 _LATTICES = ("BCC", "BCT", "FCC", "HCP", "SC")  # they would pass for formulas
 _FORMULA = re.compile(r"(?:[A-Z][a-z]?\d*)+")

@@ -1,0 +1,90 @@
+"""The radial tables of a network that is being trained, as differentiable functions of its weights.
+
+The knots are those of the network before training, where they are thirty times more exact than training needs. So the
+controls are linear in the network's values at fixed distances, and gradients pass back through one sparse solve.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import SuperLU, splu
+from torch import Tensor
+
+from gpcalc.backends.radial_tables import RadialTables
+from gpcalc.kernels.signature import dtype_name
+from gpcalc.kernels.tables.packed import columns_of_block, lookup_arrays
+from gpcalc.kernels.tables.spline import Spline
+from gpcalc.nn.equivariant.interaction import Interaction
+from gpcalc.nn.equivariant.radial import RadialNetwork
+
+_NEAREST = 1e-6  # Å; the radial basis is 0 / 0 at zero
+
+
+class TrainedTable(NamedTuple):
+    """`kernels/tables/packed.py` describes the arrays."""
+
+    order: int
+    controls: Tensor
+    lookup: dict[str, np.ndarray]
+
+
+class _Interpolation(NamedTuple):
+    spline: Spline
+    distances: Tensor
+    factors: SuperLU  # of the matrix that takes controls to values at those distances
+
+
+class TrainedTables:
+    """Those of one block. A path's channels are padded to a multiple of `lanes`."""
+
+    def __init__(self, block: Interaction, lanes: int) -> None:
+        spec = block.convolution
+        self._dtype = dtype_name(block.radial.frequencies.dtype)
+        self._untrained = RadialTables(spec, block.radial, block.table_limits, lanes)
+        self._interpolations: dict[tuple[int, float], _Interpolation] = {}  # by order and scale
+        # For each input block, its columns of the last matrix. They count from one, and zero stands for padding.
+        counted = np.arange(1, block.radial.perceptron.matrices[-1].shape[1] + 1)[None]
+        sources = range(len(spec.inputs))
+        self._columns = [torch.from_numpy(columns_of_block(spec, source, counted, lanes)[0]) for source in sources]
+
+    def table(self, radial: RadialNetwork, elements: Collection[int]) -> TrainedTable:
+        """The table of the block's radial network as it is now."""
+        by_scale, choices = self._untrained.splines(elements)
+        last = radial.perceptron.matrices[-1]
+        splines = []
+        rows = [last.new_zeros(1, len(last))]  # the first is blank
+        for scale, untrained in by_scale.items():
+            spline, distances, factors = self._interpolation(untrained, scale)
+            splines.append(spline)
+            rows.append(_Solve.apply(radial.hidden(distances.to(last), scale), factors))
+
+        hidden = torch.cat(rows)
+        padded = torch.nn.functional.pad(last, (1, 0))
+        controls = torch.cat([(hidden @ padded.index_select(1, columns)).flatten() for columns in self._columns])
+        return TrainedTable(
+            splines[0].order, controls.view(len(hidden), -1), lookup_arrays(splines, choices, self._dtype)
+        )
+
+    def _interpolation(self, spline: Spline, scale: float) -> _Interpolation:
+        if (spline.order, scale) not in self._interpolations:
+            distances = spline.centres.clip(min=_NEAREST)
+            factors = splu(spline.design(distances).tocsc(), permc_spec="NATURAL")
+            uncorrected = replace(spline, correction=0.0)  # the correction of the slope suits only the old weights
+            self._interpolations[spline.order, scale] = _Interpolation(
+                uncorrected, torch.from_numpy(distances), factors
+            )
+        return self._interpolations[spline.order, scale]
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, factors: SuperLU) -> Tensor:
+        ctx.factors = factors
+        return torch.from_numpy(factors.solve(values.detach().double().numpy())).to(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad_controls: Tensor) -> tuple[Tensor, None]:
+        return torch.from_numpy(ctx.factors.solve(grad_controls.double().numpy(), trans="T")).to(grad_controls), None

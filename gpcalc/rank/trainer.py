@@ -1,0 +1,120 @@
+"""One rank's part in the steps of training. It keeps no weights from step to step: each request brings them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from gpcalc.backends.choice import backend_for
+from gpcalc.backends.training import TrainingWalk
+from gpcalc.domain.conventions import ATOMIC_NUMBERS
+from gpcalc.domain.layout import Layout
+from gpcalc.domain.structure import Structure
+from gpcalc.errors import InputError
+from gpcalc.graph.batch import joined
+from gpcalc.graph.graph import Graph
+from gpcalc.learning.examples import Example, Values, Weights
+from gpcalc.models.tuned import TunedModel
+from gpcalc.protocol.messages import Learn, Learned, SplitExample
+from gpcalc.rank.evaluator import Evaluator
+from gpcalc.rank.lesson import Lesson, Member
+from gpcalc.rank.refusal import Refusal
+from gpcalc.transport.link import Link
+
+_ATOMS_IN_A_GRAPH = 400  # more would save no time, and take more memory
+
+
+class Trainer:
+    """`evaluator` is the rank's own, and holds its part of a structure that is split in space."""
+
+    def __init__(self, model: TunedModel, evaluator: Evaluator, dtype: torch.dtype) -> None:
+        self.model = model
+        self._evaluator = evaluator
+        workspace = evaluator.workspace
+        self._alone = Evaluator(evaluator.terms, 0.0, dtype, Link(None, workspace.meter), workspace)  # finds edges
+        self._walk = TrainingWalk()
+        if workspace.fused:
+            untrained = model.fold(model.flat(), with_gradients=False).stack
+            self._walk = backend_for(workspace.device).training_walk(untrained)
+
+    def learn(self, request: Learn) -> Learned:
+        """Evaluate the request's structures, and on request find the gradient of their loss."""
+        self._evaluator.workspace.arena.resize()
+        folded = self.model.fold(request.weights, request.wants_gradient)
+        self._walk.begin(folded.stack, request.elements)
+
+        # An element's shift is whatever gives its lone atom the known energy, so it changes with the weights.
+        shifts = torch.zeros(ATOMIC_NUMBERS, dtype=torch.float64, device=self._evaluator.workspace.device)
+        if request.lone_energies:
+            lone_atoms = self._lone_atoms(list(request.lone_energies))
+            known = shifts.new_tensor([request.lone_energies[number] for number in lone_atoms.numbers.tolist()])
+            shifts = shifts.index_put((lone_atoms.numbers,), known - self._walk.pass_over(lone_atoms))
+
+        found = []
+        grad_shifts = torch.zeros_like(shifts)
+        for graph, members, orders in self._graphs(request):
+            lesson = Lesson(self._walk, graph, self._evaluator.geometry, members, shifts.detach())
+            for values, order in zip(lesson.found, orders, strict=True):
+                found.append(values._replace(forces=values.forces[np.argsort(order)]))
+            if request.wants_gradient:
+                grad_shifts += lesson.add_gradients()
+            graph.workspace.meter.tick()
+
+        gradient = None
+        if request.wants_gradient:
+            if shifts.requires_grad:
+                shifts.backward(grad_shifts)
+            self._walk.finish()
+            gradient = self.model.gradient(folded)
+        return Learned(found, gradient, shifts.detach().cpu().numpy())
+
+    def _graphs(self, request: Learn) -> Iterator[tuple[Graph, list[Member], list[np.ndarray]]]:
+        """Yield graphs with their members, and for each member the places of its atoms in the request."""
+        if request.split is not None:
+            yield self._split_graph(request.split)
+        for batch in _in_batches(list(zip(request.examples, request.shares, strict=True))):
+            graphs = [self._whole_graph(example.structure, example.name) for example, _ in batch]
+            orders = [graph.ids.cpu().numpy() for graph in graphs]
+            members = [
+                Member(example.atoms, example.structure.volume, _reordered(example.labels, order), shares)
+                for (example, shares), order in zip(batch, orders, strict=True)
+            ]
+            yield joined(graphs), members, orders
+
+    def _split_graph(self, split: SplitExample) -> tuple[Graph, list[Member], list[np.ndarray]]:
+        graph = self._evaluator.graph(split.positions, split.cell)
+        order = self._evaluator.subdomain.order
+        return graph, [Member(graph.total_atoms, split.volume, _reordered(split.labels, order), split.shares)], [order]
+
+    def _whole_graph(self, structure: Structure, name: str) -> Graph:
+        alone = self._alone
+        try:
+            layout = Layout.plan(structure, alone.cutoff, ranks=1, partition="index")
+            atoms = np.arange(len(structure.numbers)), structure.numbers, structure.positions
+            alone.rebuild(*atoms, layout.lattice, layout.origin, layout.composition)
+        except InputError as error:
+            raise Refusal(InputError(f"{name}: {error}")) from None
+        except Refusal as refusal:
+            raise Refusal(InputError(f"{name}: {refusal.error}")) from None
+        return alone.graph(structure.positions, structure.cell)
+
+    def _lone_atoms(self, numbers: list[int]) -> Graph:
+        positions = np.outer(np.arange(len(numbers)), [2 * self._alone.cutoff, 0, 0])
+        graph = self._whole_graph(Structure(np.array(numbers), positions, np.zeros((3, 3)), np.zeros(3, bool)), "")
+        return replace(graph, vectors=graph.vectors.detach())
+
+
+def _reordered(labels: Values, order: np.ndarray) -> Values:
+    return labels._replace(forces=labels.forces[order])
+
+
+def _in_batches(items: Sequence[tuple[Example, Weights]]) -> Iterator[list[tuple[Example, Weights]]]:
+    batch: list[tuple[Example, Weights]] = []
+    for item in items:
+        if batch and sum(example.atoms for example, _ in [*batch, item]) > _ATOMS_IN_A_GRAPH:
+            yield batch
+            batch = []
+        batch.append(item)
+    if batch:
+        yield batch
