@@ -5,6 +5,7 @@ Against other packages:
     plot.py        The figure of time and memory against the number of atoms.
     families.py    MACE and Nequix against their makers' calculators.
     uma.py         UMA against fairchem's calculator: steps, start-up and memory.
+    training.py    Fine-tuning SevenNet-0 against its makers' training: time, memory and errors.
     layers.py      Attention and the feed-forward layer against plain torch.
 
 Against gpcalc itself:
@@ -14,6 +15,8 @@ Against gpcalc itself:
     clusters.py    Ray and torchrun against a local pool.
     overlap.py     How much of a slow exchange is hidden behind other work.
     projection.py  What a partition for up to 1,024 ranks would look like.
+    derivatives.py What Hessian products and the heat flux cost, in steps.
+    argon.py       The thermal conductivity of Lennard-Jones argon.
     dispersion.py  What D3 adds to a step.
     memory.py      Memory per atom.
     stress.py      The error of float32's stress.
@@ -29,5 +32,6 @@ Shared by those, and by the tests:
     dynamics.py    The steps that are timed, and the taking of turns.
     serial.py      The driver's and the collectives' work for a pool too large to start.
     peer.py        Another package's calculator, in its own environment.
+    sevenn_training.py  The makers' training, in their environment.
     hosts.py       Several hosts on one machine.
 """

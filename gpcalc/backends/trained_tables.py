@@ -6,6 +6,7 @@ controls are linear in the network's values at fixed distances, and gradients pa
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,10 @@ from torch import Tensor
 from gpcalc.backends.radial_tables import RadialTables
 from gpcalc.kernels.signature import dtype_name
 from gpcalc.kernels.tables.packed import columns_of_block, lookup_arrays
-from gpcalc.kernels.tables.spline import Spline
 from gpcalc.nn.equivariant.interaction import Interaction
 from gpcalc.nn.equivariant.radial import RadialNetwork
 
+_MOST_LAYOUTS = 16  # sets of elements that are remembered
 _NEAREST = 1e-6  # Å; the radial basis is 0 / 0 at zero
 
 
@@ -31,10 +32,13 @@ class TrainedTable(NamedTuple):
     lookup: dict[str, np.ndarray]
 
 
-class _Interpolation(NamedTuple):
-    spline: Spline
-    distances: Tensor
-    factors: SuperLU  # of the matrix that takes controls to values at those distances
+class _Layout(NamedTuple):
+    """All about a table that does not depend on the weights."""
+
+    order: int
+    lookup: dict[str, np.ndarray]
+    # For each scale: some distances, and the factors of the matrix that takes controls to values there.
+    interpolations: dict[float, tuple[Tensor, SuperLU]]
 
 
 class TrainedTables:
@@ -44,7 +48,7 @@ class TrainedTables:
         spec = block.convolution
         self._dtype = dtype_name(block.radial.frequencies.dtype)
         self._untrained = RadialTables(spec, block.radial, block.table_limits, lanes)
-        self._interpolations: dict[tuple[int, float], _Interpolation] = {}  # by order and scale
+        self._layout = lru_cache(_MOST_LAYOUTS)(self._new_layout)
         # For each input block, its columns of the last matrix. They count from one, and zero stands for padding.
         counted = np.arange(1, block.radial.perceptron.matrices[-1].shape[1] + 1)[None]
         sources = range(len(spec.inputs))
@@ -52,31 +56,27 @@ class TrainedTables:
 
     def table(self, radial: RadialNetwork, elements: Collection[int]) -> TrainedTable:
         """The table of the block's radial network as it is now."""
-        by_scale, choices = self._untrained.splines(elements)
+        layout = self._layout(frozenset(elements) if radial.transform else frozenset())
         last = radial.perceptron.matrices[-1]
-        splines = []
         rows = [last.new_zeros(1, len(last))]  # the first is blank
-        for scale, untrained in by_scale.items():
-            spline, distances, factors = self._interpolation(untrained, scale)
-            splines.append(spline)
+        for scale, (distances, factors) in layout.interpolations.items():
             rows.append(_Solve.apply(radial.hidden(distances.to(last), scale), factors))
 
         hidden = torch.cat(rows)
         padded = torch.nn.functional.pad(last, (1, 0))
         controls = torch.cat([(hidden @ padded.index_select(1, columns)).flatten() for columns in self._columns])
-        return TrainedTable(
-            splines[0].order, controls.view(len(hidden), -1), lookup_arrays(splines, choices, self._dtype)
-        )
+        return TrainedTable(layout.order, controls.view(len(hidden), -1), layout.lookup)
 
-    def _interpolation(self, spline: Spline, scale: float) -> _Interpolation:
-        if (spline.order, scale) not in self._interpolations:
+    def _new_layout(self, elements: Collection[int]) -> _Layout:
+        by_scale, choices = self._untrained.splines(elements)
+        interpolations = {}
+        for scale, spline in by_scale.items():
             distances = spline.centres.clip(min=_NEAREST)
             factors = splu(spline.design(distances).tocsc(), permc_spec="NATURAL")
-            uncorrected = replace(spline, correction=0.0)  # the correction of the slope suits only the old weights
-            self._interpolations[spline.order, scale] = _Interpolation(
-                uncorrected, torch.from_numpy(distances), factors
-            )
-        return self._interpolations[spline.order, scale]
+            interpolations[scale] = torch.from_numpy(distances), factors
+        # The correction of the slopes suits only the old weights.
+        splines = [replace(spline, correction=0.0) for spline in by_scale.values()]
+        return _Layout(splines[0].order, lookup_arrays(splines, choices, self._dtype), interpolations)
 
 
 class _Solve(torch.autograd.Function):

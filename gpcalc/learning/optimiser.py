@@ -8,8 +8,9 @@ import numpy as np
 _MEAN_DECAY = 0.9
 _SQUARE_DECAY = 0.999
 _LEAST_SIZE = 1e-8  # of a gradient
+_AT_ONCE = 1 << 15  # weights; their intermediate arrays then stay in the cache
 _WARM_UP = 0.03  # of all steps
-_AVERAGED = 0.03  # of all steps: the time constant of the average
+AVERAGED = 0.03  # of all steps: the time constant of the average
 
 
 class Optimiser(NamedTuple):
@@ -28,15 +29,20 @@ class Optimiser(NamedTuple):
     def after(self, gradient: np.ndarray, learning_rate: float, all_steps: int) -> "Optimiser":
         """Return the state one step later."""
         step = self.step + 1
-        mean_gradient = _towards(self.mean_gradient, gradient, 1 - _MEAN_DECAY)
-        mean_square = _towards(self.mean_square, np.square(gradient), 1 - _SQUARE_DECAY)
-
         # Both means start at zero, which these factors make up for.
         rate = learning_rate * schedule(step, all_steps) / (1 - _MEAN_DECAY**step)
-        sizes = np.sqrt(mean_square / (1 - _SQUARE_DECAY**step)) + _LEAST_SIZE
-        weights = self.weights - rate * mean_gradient / sizes
-        average = _towards(self.average, weights, min(1 / (_AVERAGED * all_steps), 1))
-        return Optimiser(step, weights, average, mean_gradient, mean_square)
+        square_factor = 1 / (1 - _SQUARE_DECAY**step)
+        averaged_share = min(1 / (AVERAGED * all_steps), 1)
+
+        new = Optimiser(step, *np.empty((4, len(gradient)), self.weights.dtype))
+        for start in range(0, len(gradient), _AT_ONCE):
+            part = slice(start, start + _AT_ONCE)
+            new.mean_gradient[part] = _towards(self.mean_gradient[part], gradient[part], 1 - _MEAN_DECAY)
+            new.mean_square[part] = _towards(self.mean_square[part], np.square(gradient[part]), 1 - _SQUARE_DECAY)
+            sizes = np.sqrt(square_factor * new.mean_square[part]) + _LEAST_SIZE
+            new.weights[part] = self.weights[part] - rate * new.mean_gradient[part] / sizes
+            new.average[part] = _towards(self.average[part], new.weights[part], averaged_share)
+        return new
 
 
 def schedule(step: int, all_steps: int) -> float:
@@ -46,9 +52,6 @@ def schedule(step: int, all_steps: int) -> float:
 
 
 def _towards(values: np.ndarray, target: np.ndarray, share: float) -> np.ndarray:
-    moved = target - values
-    moved *= share
-    moved += values
+    moved = values + share * (target - values)
     # Weights that get no gradient would leave denormal numbers here, which are a hundred times slower.
-    moved[abs(moved) < 1e-30] = 0
-    return moved
+    return moved * (abs(moved) > 1e-30)

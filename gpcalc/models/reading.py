@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,9 +62,10 @@ def explaining_errors(family: str) -> Iterator[None]:
 
 def finite(name: str, values: Tensor) -> Tensor:
     """Return a float64 copy of the weights called `name`, and refuse them if any is infinite or not a number."""
-    if not values.isfinite().all():
+    copy = values.to(torch.float64, copy=True)
+    if not np.isfinite(copy.detach().numpy()).all():  # torch is ten times slower, and training reads on every step
         raise ModelError(f"its weights {name} are not finite")
-    return values.to(torch.float64, copy=True)
+    return copy
 
 
 def element_slots(indices: Mapping[int, int]) -> Tensor:

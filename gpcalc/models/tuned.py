@@ -65,7 +65,10 @@ class TunedModel:
         self._take(flat, with_gradients)
         with recording_folds() as folds:
             network = self._family.build_network(self._checkpoint.contents, self._options)
-            stack = move(cast(network, self._options.dtype), self._device).stack()  # type: ignore[operator]
+            cast(network, self._options.dtype)
+            if self._device.type != "cpu":
+                move(network, self._device)
+            stack = network.stack()  # type: ignore[operator]
         return Folded(stack, folds)
 
     def gradient(self, folded: Folded) -> np.ndarray:

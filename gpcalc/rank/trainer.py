@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -33,6 +34,7 @@ class Trainer:
         self._evaluator = evaluator
         workspace = evaluator.workspace
         self._alone = Evaluator(evaluator.terms, 0.0, dtype, Link(None, workspace.meter), workspace)  # finds edges
+        self._lone_atoms = lru_cache(maxsize=1)(self._graph_of_lone_atoms)
         self._walk = TrainingWalk()
         if workspace.fused:
             untrained = model.fold(model.flat(), with_gradients=False).stack
@@ -47,9 +49,9 @@ class Trainer:
         # An element's shift is whatever gives its lone atom the known energy, so it changes with the weights.
         shifts = torch.zeros(ATOMIC_NUMBERS, dtype=torch.float64, device=self._evaluator.workspace.device)
         if request.lone_energies:
-            lone_atoms = self._lone_atoms(list(request.lone_energies))
+            lone_atoms = self._lone_atoms(tuple(request.lone_energies))
             known = shifts.new_tensor([request.lone_energies[number] for number in lone_atoms.numbers.tolist()])
-            shifts = shifts.index_put((lone_atoms.numbers,), known - self._walk.pass_over(lone_atoms))
+            shifts = shifts.index_put((lone_atoms.numbers,), known - self._walk.pass_over(replace(lone_atoms)))
 
         found = []
         grad_shifts = torch.zeros_like(shifts)
@@ -99,7 +101,7 @@ class Trainer:
             raise Refusal(InputError(f"{name}: {refusal.error}")) from None
         return alone.graph(structure.positions, structure.cell)
 
-    def _lone_atoms(self, numbers: list[int]) -> Graph:
+    def _graph_of_lone_atoms(self, numbers: tuple[int, ...]) -> Graph:
         positions = np.outer(np.arange(len(numbers)), [2 * self._alone.cutoff, 0, 0])
         graph = self._whole_graph(Structure(np.array(numbers), positions, np.zeros((3, 3)), np.zeros(3, bool)), "")
         return replace(graph, vectors=graph.vectors.detach())

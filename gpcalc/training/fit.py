@@ -6,6 +6,7 @@ step, so that a lone atom has just that energy. The others are fitted by least s
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,12 @@ class Final(NamedTuple):
     validation: list[Values]
 
 
+def batches_of(frames: int, recipe: Recipe, epoch: int) -> list[np.ndarray]:
+    """Return the places of each batch's frames. Batches differ in size by at most one."""
+    order = np.random.default_rng([recipe.seed, epoch]).permutation(frames)
+    return np.array_split(order, math.ceil(frames / recipe.batch_size))
+
+
 class Fit:
     """Turns one `State` into the next. It holds nothing that changes."""
 
@@ -51,6 +58,7 @@ class Fit:
         self._engine = engine
         self._recipe = recipe
         self._lone_energies = lone_energies
+        self._batches = lru_cache(maxsize=1)(partial(batches_of, len(training), recipe))
 
     def start(self, weights: np.ndarray) -> State:
         """Evaluate the base model, and fit the reference energies."""
@@ -72,10 +80,7 @@ class Fit:
         """Train on the next batch. At the end of an epoch, validate the averaged weights."""
         recipe = self._recipe
         epoch, index = divmod(state.optimiser.step, self.steps_per_epoch)
-        order = np.random.default_rng([recipe.seed, epoch]).permutation(len(self.training))
-        first = index * len(order) // self.steps_per_epoch  # batches differ in size by at most one
-        last = (index + 1) * len(order) // self.steps_per_epoch
-        batch = [self.training[place] for place in order[first:last]]
+        batch = [self.training[place] for place in self._batches(epoch)[index]]
         less_shifts = _shifted(batch, [example.labels for example in batch], -state.shifts)
         batch = [example._replace(labels=labels) for example, labels in zip(batch, less_shifts, strict=True)]
 

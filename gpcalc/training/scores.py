@@ -60,6 +60,4 @@ def warn_of_units(examples: Sequence[Example], found: Sequence[Values]) -> None:
         factor = labels @ results / (results @ results)
         if abs(correlation) > _CLEAR_CORRELATION and not 1 / _MOST_FACTOR < factor < _MOST_FACTOR:
             unit = UNITS[kind].removeprefix("m")
-            warn(
-                f"the labels of the {kind} are about {factor:.3g} times the model's: are they in {unit}, with ASE's sign?"
-            )
+            warn(f"the {kind} labels are {factor:.3g} times the model's: are they in {unit}, with ASE's sign?")
