@@ -35,10 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stress-key", metavar="KEY", help="frames may lack it; one with 'virial' in it stands for virials")
     held_out = "the share of the frames that is held out, or a file of other frames (default: 0.1)"
     add("--validation", type=_share_or_file, metavar="SHARE_OR_FILE", help=held_out)
-    add("--epochs", type=options.count_from_one, metavar="N", help="(default: 30)")
+    add("--epochs", type=options.count_from_one, metavar="N", help="(default: 25)")
     add("--batch-size", type=options.count_from_one, metavar="FRAMES", help="(default: 4)")
     add("--learning-rate", type=options.positive, metavar="RATE", help="(default: by the model's family)")
-    add("--energy-weight", type=options.not_negative, metavar="W", help="per eV/atom (default: 1)")
+    add("--energy-weight", type=options.not_negative, metavar="W", help="per eV/atom (default: 0.3)")
     add("--forces-weight", type=options.not_negative, metavar="W", help="per eV/Å (default: 1)")
     add("--stress-weight", type=options.not_negative, metavar="W", help="per eV/Å³ (default: 10)")
     add("--seed", type=options.count, help="decides the split and the order of the frames (default: 0)")

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpcalc.learning.examples import Example, Values, Weights
 
-DEFAULT_WEIGHTS = Weights(energy=1.0, forces=1.0, stress=10.0)  # per eV/atom, eV/Å and eV/Å³
+DEFAULT_WEIGHTS = Weights(energy=0.3, forces=1.0, stress=10.0)  # per eV/atom, eV/Å and eV/Å³
 SMALL_ERRORS = Weights(energy=0.01, forces=0.1, stress=0.001)  # in those units: up to here the squares count
 
 

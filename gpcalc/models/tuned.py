@@ -1,6 +1,5 @@
 """A checkpoint whose parameters are being trained. They are the makers' own, as one flat array."""
 
-import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +38,7 @@ class TunedModel:
     def __init__(self, source: ModelSource, head: str | None, dtype: torch.dtype, device: torch.device) -> None:
         self._options = ReaderOptions(source.trained_head(head), dtype)
         self._device = device
+        self._source = source
         with naming(source.name):
             self._checkpoint = read_checkpoint(source, self._options)
         self._family = FAMILIES[self._checkpoint.family]
@@ -46,7 +46,6 @@ class TunedModel:
             raise InputError(f"gpcalc fine-tunes SevenNet, MACE and Nequix, but {source.name} is none of those")
         self.tuning = self._family.tuning
         self.parameters = self.tuning.parameters(self._checkpoint.contents)
-        self._stored_dtypes = [values.dtype for values in self.parameters.values()]
         for values in self.parameters.values():
             values.data = values.data.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
@@ -84,9 +83,9 @@ class TunedModel:
     ) -> bytes:
         """Return the file of these parameters. `shifts`, [atomic number] in eV, is added to the reference energies."""
         self._take(flat, with_gradients=False)
-        contents = copy.deepcopy(self._checkpoint.contents)
-        for values, dtype in zip(self.tuning.parameters(contents).values(), self._stored_dtypes, strict=True):
-            values.data = values.data.to(dtype)
+        contents = read_checkpoint(self._source, self._options).contents  # a copy, in the dtypes of the makers' file
+        for name, values in self.tuning.parameters(contents).items():
+            values.data = self.parameters[name].data.to(values.dtype, copy=True)
         self.tuning.shift(contents, self._options.head, shifts)
         if self._options.head is not None:
             details = details | {"head": self._options.head}

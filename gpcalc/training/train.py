@@ -58,7 +58,7 @@ def train(
     stress_key: str | None = None,
     format: str | None = None,
     validation: Any = 0.1,
-    epochs: int = 30,
+    epochs: int = 25,
     batch_size: int = 4,
     learning_rate: float | None = None,
     energy_weight: float = DEFAULT_WEIGHTS.energy,
