@@ -25,7 +25,16 @@ _MOST_SHARED_RANKS = 24  # each holds about 200 MB of its own
 # A test that names one of these values gets the same pool as a test that leaves it out.
 _USUAL_ARGUMENTS = {"threads": 1, "dtype": "float32", "kernels": "fused", "partition": "spatial"}
 # These tests are about what ranks compute, so theirs are forked. All others start fresh interpreters, as users do.
-_WITH_FORKED_RANKS = ("backends", "calculator", "dynamics", "models", "released", "test_plot.py", "test_testing.py")
+_WITH_FORKED_RANKS = (
+    "backends",
+    "calculator",
+    "dynamics",
+    "models",
+    "released",
+    "training",
+    "test_plot.py",
+    "test_testing.py",
+)
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ _SQUARE_DECAY = 0.999
 _LEAST_SIZE = 1e-8  # of a gradient
 _AT_ONCE = 1 << 15  # weights; their intermediate arrays then stay in the cache
 _WARM_UP = 0.03  # of all steps
+_SHORTEST_WARM_UP = 30  # steps; Adam's first ones move every weight by the whole rate
 AVERAGED = 0.03  # of all steps: the time constant of the average
 
 
@@ -47,7 +48,7 @@ class Optimiser(NamedTuple):
 
 def schedule(step: int, all_steps: int) -> float:
     """Return the share of the learning rate for a step, counted from one: it rises briefly, and falls as a cosine."""
-    warm_up = min(step / (_WARM_UP * all_steps), 1)
+    warm_up = min(step / max(_WARM_UP * all_steps, _SHORTEST_WARM_UP), 1)
     return warm_up * (1 + math.cos(math.pi * (step - 1) / all_steps)) / 2
 
 

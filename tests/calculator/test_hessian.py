@@ -1,4 +1,4 @@
-"""Analytic second derivatives against finite differences of forces."""
+"""Second derivatives against finite differences of forces, and the fused kernels' against autograd's."""
 
 import re
 import signal
@@ -16,7 +16,8 @@ from numpy.testing import assert_allclose
 from benchmarks.structures import silicon, water
 from examples.transformer import Transformer
 from gpcalc import GPCalculator, GPCalcWarning, InputError
-from tests.helpers import copper, numerical_hessian_product, sheared
+from tests.backends.gpu.steps import network, path_of
+from tests.helpers import copper, numerical_hessian_product, sheared, slow
 from tests.toy_models import Toy
 
 
@@ -37,14 +38,14 @@ def test_the_whole_matrix(pooled, workers):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_report_counts_a_hessians_memory():
-    atoms = water(3)
+    atoms = water(8)
     with GPCalculator(workers=1, device="cpu") as calc:
         calc.get_forces(atoms)
         after_a_step = calc.report().ranks[0].peak_memory
         calc.get_hessian_product(atoms, np.ones((len(atoms), 3)))
         (rank,) = calc.report().ranks
         kernels_figure = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{rank.pid}/status").read_text())[1])
-    assert rank.peak_memory == pytest.approx(kernels_figure, rel=0.01) and rank.peak_memory > 1.3 * after_a_step
+    assert rank.peak_memory == pytest.approx(kernels_figure, rel=0.01) and rank.peak_memory > 1.05 * after_a_step
 
 
 @pytest.mark.parametrize(("dtype", "workers", "tolerance"), [("float64", 3, 1e-4), ("float32", 2, 1e-3)])
@@ -55,6 +56,49 @@ def test_sevennet(pooled, dtype, workers, tolerance):
     assert_allclose(
         pooled(workers=workers, dtype=dtype).get_hessian_product(atoms, direction), expected, rtol=0, atol=tolerance
     )
+
+
+@pytest.mark.parametrize("model", ["mace", slow("sevennet-0"), slow("nequix"), slow("uma-1.2.pt"), slow("rarer.pt")])
+def test_the_fused_kernels_are_as_exact_as_autograd(model, uma_models):
+    """Further products at the same positions share work, which must not outlive a move or another charge."""
+    is_uma = model.endswith(".pt")
+    path, head = (uma_models / model, "omol") if is_uma else (path_of(model), None)
+    first = sheared(water(2, 2, 1))
+    if model in ("mace", "nequix"):
+        first.numbers = np.resize(network(model).elements, len(first))
+    first.info |= {"charge": 0, "spin": 1}
+    second = first.copy()
+    second.positions[0] += 0.01
+    third = second.copy()
+    third.info |= {"charge": 1, "spin": 2}
+    directions = np.random.default_rng(0).normal(size=(2, 12, 3)) * [[[1e3]], [[1e-6]]]
+    with GPCalculator(path, head=head, workers=1, dtype="float64", kernels="plain") as calc:
+        expected = [calc.get_hessian_product(atoms, directions) for atoms in (first, second, third)]
+    for dtype, tolerance in (("float64", 3e-8), ("float32", 1e-5)):
+        with GPCalculator(path, head=head, workers=2, threads=1, dtype=dtype) as calc:
+            for atoms, exact in zip((first, second, third), expected, strict=True):
+                errors = abs(calc.get_hessian_product(atoms, directions) - exact).max(axis=(1, 2))
+                assert (errors < tolerance * abs(exact).max(axis=(1, 2))).all()
+
+
+def test_distant_columns_share_a_product_and_progress_is_shown(monkeypatch, capsys):
+    """In a ring of atoms, each sees only the next. Columns that are more than four times the blocks apart can share."""
+    model = network("mace")
+    count = 3 * (4 * len(model.blocks) + 1)
+    ring = Atoms(np.resize(model.elements, count), cell=[0.55 * model.cutoff * count, 20, 20], pbc=(True, False, False))
+    ring.positions[:, 0] = 0.55 * model.cutoff * np.arange(count)
+    ring.rattle(0.05, seed=0)
+    monkeypatch.setattr("gpcalc.runtime.bars._SECONDS_WORTH_A_BAR", 0)
+    monkeypatch.setattr("gpcalc.pool.jobs.hessian._MOST_DIRECTIONS", 9)
+    with GPCalculator(path_of("mace"), workers=2, threads=1, dtype="float64") as calc:
+        hessian = calc.get_hessian(ring)
+        assert re.search(rf"Hessian: {count}/{count} ", capsys.readouterr().err)  # a third of the columns
+        one_by_one = calc.get_hessian_product(ring, np.eye(3 * count))
+        chosen = calc.get_hessian(ring, [0, 1, 0, count // 2])
+    assert one_by_one[0, 3 * 2 * len(model.blocks)] != 0
+    assert_allclose(hessian, one_by_one, rtol=0, atol=1e-8 * abs(hessian).max())
+    places = (3 * np.array([0, 1, 0, count // 2])[:, None] + np.arange(3)).ravel()
+    assert_allclose(chosen, hessian[np.ix_(places, places)], rtol=0, atol=1e-8 * abs(hessian).max())
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ import inspect
 
 FUNCTIONS_AND_CLASSES = {
     "gpcalc": "GPCalculator CheckpointedRun Dynamics attach show_progress",
-    "gpcalc.dynamics.statistics": "MeanSquaredDisplacements RadialDistributions",
-    "gpcalc.plot": "domains overview thermodynamics timings",
+    "gpcalc.dynamics.statistics": "HeatFluxes MeanSquaredDisplacements RadialDistributions",
+    "gpcalc.plot": "conductivity domains overview thermodynamics timings",
     "gpcalc.testing": "check_model",
     "gpcalc.parallel": "Collectives CooperativeExchange Groups Prediction build_graph predict",
     "gpcalc.nn": "FeedForward Float8 Float8Gradients NeighbourAttention attend attend_float8",

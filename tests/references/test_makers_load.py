@@ -1,0 +1,41 @@
+"""The makers' calculator loads a SevenNet that gpcalc has fine-tuned, and agrees with it."""
+
+import os
+import subprocess
+
+import ase.io
+import numpy as np
+import pytest
+
+import gpcalc
+from gpcalc.cli.main import main
+from tests.oracles import BARS, unpack
+from tests.training.frames import labelled, structures
+
+LABEL = """
+import sys, ase.io
+from sevenn.calculator import SevenNetCalculator
+atoms = ase.io.read("frame.traj")
+atoms.calc = SevenNetCalculator("tuned.pth", device="cpu", modal=sys.argv[1] or None)
+atoms.get_stress()
+atoms.write("labelled.traj")
+"""
+
+
+@pytest.mark.oracles
+@pytest.mark.parametrize(
+    ("name", "head"), [("sevennet-0", None), ("converted", None), ("parity.pth", None), ("biased.pth", "high")]
+)
+def test_sevenn_agrees(name, head, tmp_path, monkeypatch):
+    monkeypatch.chdir(unpack("sevennet", tmp_path))
+    main(["models", "convert", "sevennet-0_22may2024", "-o", "converted"])
+    with gpcalc.GPCalculator(name, head=head, workers=1) as calc:
+        frames = labelled(structures([1, 8], 4), calc, shifts={1: 1.0, 8: -3.0})
+        gpcalc.train(frames, calc, "tuned.pth", epochs=2, validation=0)
+    frames[0].write("frame.traj")
+    subprocess.run([os.environ["SEVENN_PYTHON"], "-W", "ignore", "-c", LABEL, head or ""], check=True)
+    makers = ase.io.read("labelled.traj")
+    with gpcalc.GPCalculator("tuned.pth", head=head, workers=1, dtype="float64") as tuned:
+        for kind in ("energy", "forces", "stress"):
+            error = np.max(abs(tuned.get_property(kind, makers) - makers.calc.results[kind]))
+            assert error < BARS["float32"][kind] * (len(makers) if kind == "energy" else 1)
