@@ -20,6 +20,8 @@ nav:
   - Using gpcalc:
       - calculator.md
       - dynamics.md
+      - fine-tuning.md
+      - heat.md
       - switching.md
       - models.md
       - command-line.md

@@ -19,6 +19,8 @@ from ase.build import bulk
 from ase.io import read
 from ase.lattice.hexagonal import Graphite
 from ase.neighborlist import neighbor_list
+from ase.optimize import BFGS
+from ase.stress import voigt_6_to_full_3x3_strain
 from nbclient import NotebookClient
 
 from examples.transformer import Transformer
@@ -85,6 +87,36 @@ def test_the_example_relax(tmp_path, pooled):
 def test_the_example_neb(tmp_path):
     (barrier,) = numbers_in(run_example("neb", tmp_path), r"barrier: (\S+) eV")
     assert barrier == pytest.approx(makers_value("copper's vacancy barrier, eV"), abs=0.02)
+
+
+@pytest.mark.slow
+def test_the_example_phonons(tmp_path):
+    """The optical mode is the makers' calculator's. At X, the diamond structure has three pairs of equal modes."""
+    output = run_example("phonons", tmp_path)
+    at_gamma, at_x = (numbers_in(line, r"-?\d+\.\d+") for line in output.splitlines()[-2:])
+    optical = makers_value("silicon's optical mode, 1/cm") * 0.0299792458
+    assert at_gamma == pytest.approx([0, 0, 0, optical, optical, optical], abs=0.03)
+    assert at_x[::2] == pytest.approx(at_x[1::2], abs=0.002) and 3 < at_x[0] < at_x[2] < at_x[4] < optical
+    assert "1 product in place of 750" in output and (tmp_path / "silicon-phonons.png").stat().st_size > 10_000
+
+
+@pytest.mark.slow
+def test_the_example_elastic(tmp_path, pooled):
+    """Against the energies of strained cells whose atoms an optimiser has relaxed."""
+    c11, c12, c44, clamped = numbers_in(run_example("elastic", tmp_path), r"(\S+) GPa")
+
+    def stiffness(*strain):
+        energies = []
+        for size in (-2e-3, 0, 2e-3):
+            atoms = bulk("Si", a=makers_value("silicon's lattice constant, Å"))
+            atoms.set_cell(atoms.cell @ voigt_6_to_full_3x3_strain(size * np.array(strain)), scale_atoms=True)
+            atoms.calc = pooled(workers=1, dtype="float64")
+            BFGS(atoms, logfile=None).run(fmax=1e-6)
+            energies.append(atoms.get_potential_energy())
+        return np.diff(energies, 2)[0] / 2e-3**2 / atoms.get_volume() / units.GPa
+
+    expected = stiffness(1, 0, 0, 0, 0, 0), stiffness(1, -1, 0, 0, 0, 0), stiffness(0, 0, 0, 1, 0, 0)
+    assert (c11, 2 * (c11 - c12), c44) == pytest.approx(expected, rel=0.02) and clamped > 1.2 * c44
 
 
 @pytest.mark.slow
@@ -249,6 +281,19 @@ def test_notebook_5_diffusion(run_notebook, tmp_path):
     committed = (CHECKOUT / "notebooks" / "5-diffusion.ipynb").read_text()
     of_lithium, of_chlorine = (float(a + b) for a, b in re.findall(r": D = \((\S+) ± \S+\)(e\S+)", committed))
     assert of_lithium > of_chlorine > 1e-5
+
+
+@pytest.mark.slow
+def test_notebook_6_thermal_conductivity(run_notebook):
+    """Argon's published conductivity is 3.4 in reduced units. The committed runs are five times as long as these."""
+    pattern = r"In reduced units: (\S+) ± (\d\.\d+)"
+    printed, kelvin = run_notebook("6-thermal-conductivity", "result.temperature", {"run(40_000)": "run(8000)"})
+    assert kelvin == pytest.approx(1.35 * 119.8, rel=0.04)
+    assert float(re.search(pattern, printed)[1]) == pytest.approx(3.4, rel=0.25)
+
+    committed = (CHECKOUT / "notebooks" / "6-thermal-conductivity.ipynb").read_text("utf-8")
+    value, error = map(float, re.search(pattern, committed).groups())
+    assert abs(value - 3.4) < error < 0.4
 
 
 def run_the_first_code_on(page):

@@ -16,6 +16,7 @@ A plan is written by these, from the outside in:
 - `escn.py`: the passes of UMA and eSEN, from the actions of `escn_actions.py`. Those are row programs, whose weights
   come from `escn_weights.py` and `escn_tables.py`.
 - `writer.py`, `chores.py` and `balance.py`: the small entries between the layers.
+- `displaced.py` and `heat_flux.py`: a network on stretched edges, and one that also gives the heat flux.
 - `placement.py`: gives the finished plan its memory.
 
 Under autograd, and beside the plans:
@@ -23,6 +24,7 @@ Under autograd, and beside the plans:
 - `fuser.py`: which fused form belongs to which kind of layer.
 - `at_once.py`: the fused form of a block, which runs a small plan for each call.
 - `radial_tables.py`: radial networks as splines.
+- `training.py` and `trained_tables.py`: a network whose weights are being trained, and its splines.
 - `pair_sums.py` and `plain_pair_sum.py`: sums over all pairs within a wide cutoff.
 - `columns.py`: the sorting of points by which those sums, and the neighbour searches, find what is near.
 

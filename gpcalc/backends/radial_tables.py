@@ -103,19 +103,21 @@ class RadialTables:
         key = order, scale
         found = self._splines.pop(key, None)
         if found is None:
-            found = self._tabulate(order, scale)
+            found = self._tabulate(order, scale, self._limits.wished_strictness or self._limits.strictness)
+            if isinstance(found, TooRough) and self._limits.wished_strictness:
+                found = self._tabulate(order, scale, self._limits.strictness)
         self._splines[key] = found
         if isinstance(found, TooRough):
             raise TooRough(*found.args)
         return found
 
-    def _tabulate(self, order: int, scale: float) -> Spline | TooRough:
+    def _tabulate(self, order: int, scale: float, strictness: float) -> Spline | TooRough:
         def reduced(distances: np.ndarray) -> np.ndarray:
             return (self._exact.hidden(torch.from_numpy(distances), scale) @ self._reduction).numpy()
 
         def tolerance(distances: np.ndarray) -> np.ndarray:
             if self._dtype == "float64":
-                return np.full_like(distances, _TOLERANCES["float64"] / self._limits.strictness)
+                return np.full_like(distances, _TOLERANCES["float64"] / strictness)
             # An atom's neighbours at a distance grow with its square, and in a crystal their errors add up.
             return _TOLERANCES["float32"] * np.minimum((_TYPICAL_BOND / distances) ** 2, 1)
 

@@ -51,8 +51,8 @@ def _print_results(records: Records) -> None:
     formula = records.stored.atoms().get_chemical_formula()
     print(f"{formula}, saved at step {header['step']:,} ({picoseconds:.6g} ps)")
     if records.fluxes is not None and records.fluxes.volumes.all():
-        result = conductivity_of([(records.fluxes, header["setup"])])
-        print(f"Thermal conductivity, with its 95% confidence interval: {result}", flush=True)
+        conductivity = conductivity_of([(records.fluxes, header["setup"])])
+        print(f"Thermal conductivity, with its 95% confidence interval: {conductivity}", flush=True)
     if records.msd is None:
         print("No diffusion coefficients: the run has not recorded displacements, as --msd-interval makes it do")
         return

@@ -12,6 +12,7 @@ Used by the driver and the ranks alike:
 The driver's half of a rebuild:
     partition.py    Which rank owns which atoms.
     layout.py       The record of that choice, and the test of whether the neighbour lists still hold.
+    columns.py      Which columns of a Hessian can share a product.
 
 A rank's half of a rebuild:
     order.py        The order in which the rank keeps its atoms.

@@ -20,4 +20,5 @@ Recording:
     records.py        Recorder: takes the samples that are due at a step.
     displacements.py  Mean squared displacements.
     distributions.py  Radial distribution functions.
+    heat_flux.py      Samples of the heat flux.
 """

@@ -64,7 +64,7 @@ def draw_conductivity(axes: Axes, result: Conductivity) -> None:
     lags, running, band = (values[is_shown] for values in (result.lags, result.running, result.band))
     axes.fill_between(lags, running - band, running + band, alpha=0.25, linewidth=0, label="95% confidence")
     axes.plot(lags, running, label="Running integral")
-    if result.window is not None:
+    if result.window is not None and result.value is not None:
         label = f"{result.value:.3g} ± {result.error:.2g} W/(m K)"
         axes.plot(result.window, [result.value] * 2, color="black", linewidth=2, label=label)
     axes.set(xlabel="Lag, ps", ylabel="Thermal conductivity, W/(m K)", xlim=(0, end))

@@ -36,7 +36,7 @@ def training_figure(
         axes = figure.add_subplot(grid[1, column])
         for label, own in pairs.items():
             axes.plot(*own[kind][:, :: own[kind].shape[1] // _MOST_POINTS + 1], ".", markersize=3, label=label)
-        middle = np.mean(axes.get_xlim())
+        middle = sum(axes.get_xlim()) / 2
         axes.axline((middle, middle), slope=1, color="0.5", linewidth=0.8)
         axes.set(xlabel=f"{name} of the data, {unit}", ylabel=f"{name} of the model, {unit}")
         axes.legend(frameon=False)

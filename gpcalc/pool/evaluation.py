@@ -44,7 +44,7 @@ class Evaluation:
 
     def potential_heat_flux(self) -> np.ndarray:
         """Return [3], in eV Å per ASE's unit of time. The step must have had velocities."""
-        return np.sum([part.heat_flux for part in self.parts], axis=0)
+        return sum((part.heat_flux for part in self.parts if part.heat_flux is not None), np.zeros(3))
 
     def check(self, model_name: str) -> None:
         """Refuse results that mean nothing.

@@ -9,11 +9,19 @@ A request from the driver passes through these, from the outside in:
     evaluator.py     Evaluator: adds up a list of terms over one graph
     terms.py         Term, a part of the energy: ModelTerm for a model, and D3Term for dispersion
     planned_term.py  PlannedTerm: a built-in network, whose steps replay a plan
+    plans.py         Plans: keeps a network's plan for the current neighbour list
+    differences.py   ForceDifferences: Hessian products on the fused kernels
+    plain_flux.py    the heat flux under autograd
 
 Dynamics puts a loop around the evaluator:
 
     stepper.py       Stepper: makes whole steps, and rebuilds the neighbour lists when they are spent
     company.py       Company: the sums that the ranks take together meanwhile
+
+Training has its own passes:
+
+    trainer.py       Trainer: turns a request's structures into graphs, and its weights into a network
+    lesson.py        Lesson: one graph's results, and the gradient of their loss
 
 The evaluator and the terms know nothing of messages or of the driver. These files help the jobs:
 

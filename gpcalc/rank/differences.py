@@ -82,7 +82,7 @@ def _copy(stack: Stack, with_finer_tables: bool) -> Stack:
     for layer in stack.layers():
         layer.double()
         if with_finer_tables and isinstance(layer, Interaction):
-            layer.table_limits = layer.table_limits._replace(strictness=_STRICTNESS, least_order=_ORDER)
+            layer.table_limits = layer.table_limits._replace(wished_strictness=_STRICTNESS, least_order=_ORDER)
     return stack
 
 

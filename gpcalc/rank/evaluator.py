@@ -133,6 +133,7 @@ class Evaluator:
         assert edges is not None
         starts = edges.starts.cpu().numpy()
         order = self._given_order
+        fluxes = [part.heat_flux for part in parts if part.heat_flux is not None]
         return Totals(
             energies=energies.take(order),
             forces=forces.take(order, axis=0),
@@ -140,7 +141,7 @@ class Evaluator:
             virial=virials.sum(axis=0),
             edge_counts=(starts[1:] - starts[:-1]).astype(np.int32).take(order),
             edges=edges,
-            heat_flux=None if velocities is None else np.sum([part.heat_flux for part in parts], axis=0),
+            heat_flux=np.sum(fluxes, axis=0) if fluxes else None,
         )
 
     def graph(self, positions: np.ndarray, cell: np.ndarray) -> Graph:

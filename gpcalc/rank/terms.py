@@ -244,7 +244,7 @@ class D3Term:
     def __init__(self, dispersion: DispersionTerm) -> None:
         self._dispersion = dispersion
         self.cutoff = 0.0
-        self.hops = None
+        self.hops: int | None = None
         self.elements: Collection[int] = ELEMENTS
         self.info_keys: tuple[str, ...] = ()
 

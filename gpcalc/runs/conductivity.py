@@ -6,8 +6,8 @@ The samples are cut into blocks, and the scatter between the blocks gives the er
 
 An atom that moves carries its energy along, whose zero is arbitrary. In a mixture the flux therefore holds an arbitrary
 multiple of each element's current. The conductivity is defined with no flow of matter, so the currents are projected
-out (Bertossa et al., Phys. Rev. Lett. 122, 255901). That takes two steps: first what moves with the flux at the same
-instant, and then, for the currents that diffuse, what moves with it in the long run.
+out. That takes two steps: first what moves with the flux at the same instant, and then, for the currents that diffuse,
+what moves with it in the long run. That is the Schur complement of the matrix of Onsager's coefficients.
 """
 
 from collections.abc import Sequence

@@ -14,4 +14,5 @@ For files:
     files.py      Writing a user's file so that a kill never leaves half of it.
     text.py       Reading a user's text file, whatever its compression, encoding and line ends.
     signals.py    Ctrl-C and SIGTERM as exceptions that never land in the middle of a write.
+    bars.py       Progress bars.
 """

@@ -44,9 +44,6 @@ class Trained:
     before: dict[str, float]
     after: dict[str, float]
 
-    def __fspath__(self) -> str:
-        return str(self.path)
-
 
 def train(
     data: Any,

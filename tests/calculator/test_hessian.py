@@ -58,13 +58,16 @@ def test_sevennet(pooled, dtype, workers, tolerance):
     )
 
 
-@pytest.mark.parametrize("model", ["mace", slow("sevennet-0"), slow("nequix"), slow("uma-1.2.pt"), slow("rarer.pt")])
-def test_the_fused_kernels_are_as_exact_as_autograd(model, uma_models):
+@pytest.mark.parametrize(
+    "model", ["mace", slow("sevennet-0"), slow("rough.model"), slow("uma-1.2.pt"), slow("rarer.pt")]
+)
+def test_the_fused_kernels_are_as_exact_as_autograd(model, uma_models, mace_models):
     """Further products at the same positions share work, which must not outlive a move or another charge."""
     is_uma = model.endswith(".pt")
-    path, head = (uma_models / model, "omol") if is_uma else (path_of(model), None)
+    path = (uma_models if is_uma else mace_models) / model if "." in model else path_of(model)
+    head = "omol" if is_uma else None
     first = sheared(water(2, 2, 1))
-    if model in ("mace", "nequix"):
+    if model == "mace":
         first.numbers = np.resize(network(model).elements, len(first))
     first.info |= {"charge": 0, "spin": 1}
     second = first.copy()

@@ -1,4 +1,4 @@
-"""Green and Kubo's formula, on series whose conductivity is known, and on argon."""
+"""Green and Kubo's formula, on series whose conductivity is known. The notebook's test has argon."""
 
 from dataclasses import replace
 
@@ -7,8 +7,7 @@ import pytest
 from ase import units
 from scipy.signal import lfilter
 
-from benchmarks import argon
-from gpcalc import GPCalculator, InputError, thermal_conductivity
+from gpcalc import InputError
 from gpcalc.dynamics.statistics import HeatFluxes
 from gpcalc.runs.conductivity import estimate
 
@@ -84,12 +83,3 @@ def test_a_run_that_is_too_short_gives_no_number():
     assert "96 samples" in str(estimate([fluxes(remembering(rng, 50, 0.5))]))
     results = [estimate([fluxes(remembering(rng, 1000, 0.99))]) for _ in range(10)]
     assert all(result.value is None and "longer" in result.reason for result in results)
-
-
-@pytest.mark.slow
-def test_argon_has_the_published_conductivity():
-    with GPCalculator(argon.LennardJones(), workers=1, threads=1, skin=1.5) as calc:
-        result = thermal_conductivity(argon.run(calc, repeats=3, steps=24_000, seed=1))
-    assert result.temperature == pytest.approx(argon.KELVIN, rel=0.04)
-    assert result.error < 0.25 * argon.PUBLISHED
-    assert result.value == pytest.approx(argon.PUBLISHED, rel=0.25)

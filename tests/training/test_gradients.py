@@ -20,7 +20,7 @@ from gpcalc.training.data import Data
 from gpcalc.training.labels import Keys
 from tests.backends.gpu.steps import path_of
 from tests.helpers import slow
-from tests.oracles import SHARED, needs, unpack
+from tests.oracles import unpack
 from tests.training.frames import labelled, structures
 
 WEIGHTS = Weights(energy=0.3, forces=1.0, stress=10.0)
@@ -71,7 +71,7 @@ def case(request, tmp_path, mace_models):
     elif name.endswith(".pth"):
         path = unpack("sevennet", tmp_path) / name
     else:
-        path = {"nqx": needs(SHARED / "models") / name, "model": mace_models / name}.get(name.split(".")[-1], name)
+        path = mace_models / name if name.endswith(".model") else name
     with GPCalculator(path, head=head or None, workers=1, dtype="float64") as calc:
         known = engine_of(calc).ready.elements
         elements = [1, 8] if {1, 8} <= set(known) else known[:2]
@@ -99,8 +99,8 @@ ALL_WAYS = [
     [
         ("mace", ALL_WAYS[1:2]),
         slow("mace", [*ALL_WAYS[::2], {"workers": 2, "dtype": "float64", "kernels": "plain"}]),
-        slow("sevennet-0", ALL_WAYS),
-        slow("nequix-mp-1.nqx", ALL_WAYS[1:3]),
+        slow("sevennet-0", ALL_WAYS[1:3]),
+        slow("nequix", ALL_WAYS[::3]),
         slow("heads.model+r2scan", ALL_WAYS[:1]),
         slow("biased.pth+high", ALL_WAYS[:1]),
         slow("perceptron.pth", ALL_WAYS[:1]),

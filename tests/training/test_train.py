@@ -200,3 +200,14 @@ def test_uma_is_refused_and_gradients_in_place_of_forces_get_a_warning(uma_model
     calc = pooled(workers=1)
     with pytest.warns(GPCalcWarning, match="labels are -1 times the model's"):
         gpcalc.train(labelled(structures([1, 8], 2), calc, factor=-1), calc, "tuned", epochs=1)
+
+
+def test_frames_with_no_edges_and_a_split_one_with_an_empty_rank(calc, frames, monkeypatch):
+    first = frames[0].numbers[0]
+    lone = [Atoms([first], cell=[30, 30, 30], pbc=True), Atoms([first] * 2, [(0, 0, 0), (20, 0, 0)], cell=[40, 40, 40])]
+    lone = labelled(lone, calc)
+    results = []
+    for name, most in (("whole", 400), ("split", 0)):
+        monkeypatch.setattr("gpcalc.pool.jobs.learn.MOST_ATOMS_KEPT_WHOLE", most)
+        results.append(gpcalc.train([*lone, frames[0]], calc, name, epochs=1, batch_size=1, validation=0))
+    assert results[1].after == pytest.approx(results[0].after, rel=1e-2)

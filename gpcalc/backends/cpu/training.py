@@ -87,13 +87,13 @@ class _Convolution(torch.autograd.Function):
         ctx.save_for_backward(local)
         ctx.operands = spec, table, graph.without_chain()
         messages = graph.workspace.empty((graph.owned, width(spec.messages)), local.dtype)
-        _run(graph, _action(generate_convolution, local, *ctx.operands, messages=messages))
+        _run(graph, _action(generate_convolution, local, spec, table, graph, messages=messages))
         return messages
 
     @staticmethod
     def backward(ctx: Any, grad_messages: Tensor) -> tuple[Tensor | None, ...]:
         (local,) = ctx.saved_tensors
-        _, table, graph = ctx.operands
+        spec, table, graph = ctx.operands
         to_features, to_vectors, to_controls = ctx.needs_input_grad[:3]
         assert not (to_vectors and to_controls), "a pass gives one kind of gradient"
         threads = graph.workspace.team.size
@@ -103,11 +103,11 @@ class _Convolution(torch.autograd.Function):
         if to_vectors:
             grad_vectors = torch.zeros_like(graph.vectors)
             action = _action(
-                generate_convolution_reverse, local, *ctx.operands, to_features, grad_vectors=grad_vectors, **given
+                generate_convolution_reverse, local, spec, table, graph, to_features, grad_vectors=grad_vectors, **given
             )
         else:
             grad_controls = torch.zeros_like(table.controls)
-            action = _action(generate_convolution_weights, local, *ctx.operands, **given)
+            action = _action(generate_convolution_weights, local, spec, table, graph, **given)
         if to_features or not to_vectors:
             edges = graph.edge_starts, graph.senders32, graph.host_starts
             action = summing_to_senders(action, "grad_features", grad_local, *edges, threads)

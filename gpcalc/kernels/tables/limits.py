@@ -10,3 +10,4 @@ class TableLimits(NamedTuple):
     budget: float = math.inf  # bytes; the lowest order is used whose tables are expected to fit
     strictness: float = 1.0  # divides the tolerance in float64; in float32, rounding outweighs the tables' error
     least_order: int = 0  # lower ones are not tried
+    wished_strictness: float | None = None  # a higher one, which is given up for a network that is too rough for it

@@ -6,4 +6,5 @@ blocks.py        the reader's part for the interaction blocks and their radial n
 product.py       the reader's part for the product basis
 e3nn_records.py  the reader's part for e3nn's modules, of which a MACE is made
 known.py         the modules and parameters that the reader accounts for
+tuning.py        what training changes
 """

@@ -5,4 +5,5 @@ layers.py      the reader's part for single layers, with e3nn's normalisation
 weights.py     the checkpoint's tensors by name
 options.py     its configuration, with the defaults
 known.py       the options that the reader accounts for
+tuning.py      what training changes, and the makers' file
 """

@@ -6,6 +6,8 @@
   `norm.py` and `contraction.py`.
 - `perceptron.py` and `repulsion.py`: smaller parts.
 - `stack.py`: a whole network as a list of these layers, from which a back end plans its step.
+- `walk.py`: that list under autograd.
+- `weights.py`: the way from the layers' gradients back to the makers' parameters.
 
 An atom's features are one row. The row is a sequence of blocks, one for each irrep, and each block lies as
 [component, channel].

@@ -6,6 +6,7 @@
     step.py      compute a structure's energy, forces and stress
     hessian.py   compute the Hessian, or its products with vectors
     advance.py   have the ranks make many steps of dynamics
+    learn.py     find the gradient of a loss, and write a trained model
 
 A job makes one request for each rank, passes them to `Client.ask`, and puts the replies together. A job that a user
 calls does this inside `Engine.run`, which replaces a failed pool and tries again. So the part inside `Engine.run` must

@@ -55,7 +55,7 @@ class Rank:
         self._term = (
             PlannedTerm(self.model, self.model.stack(), torch.float64, workspace, rank=0)
             if planned
-            else ModelTerm(self.model)
+            else ModelTerm(self.model, self.model.stack())
         )
         self._evaluator = Evaluator([self._term], 0.8, torch.float64, Link(None, workspace.meter), workspace)
 
@@ -69,8 +69,11 @@ class Rank:
     def step(self):
         return self._term.step_for(self._evaluator._shard)
 
-    def evaluate(self, atoms):
-        return self._evaluator.evaluate(atoms.positions, atoms.cell.array, {})
+    def evaluate(self, atoms, velocities=None):
+        return self._evaluator.evaluate(atoms.positions, atoms.cell.array, {}, velocities)
+
+    def hessian_products(self, atoms, directions):
+        return self._evaluator.hessian_products(atoms.positions, atoms.cell.array, {}, directions)
 
 
 def assert_equals_autograd(found, family, atoms):
@@ -81,3 +84,17 @@ def assert_equals_autograd(found, family, atoms):
     for name in ("energies", "forces", "virials"):
         exact = getattr(expected, name)
         assert_allclose(getattr(found, name), exact, rtol=0, atol=3e-7 * max(abs(exact).max(), 1), err_msg=name)
+
+
+def assert_derivatives_equal_autograds(family, device=CPU):
+    """The heat flux and a Hessian product."""
+    ranks = Rank(family, device), Rank(family, planned=False)
+    atoms = sparse_atoms(ranks[0].model.elements, ranks[0].model.cutoff)
+    atoms.positions[4] = (10.6, 9, 8.5)  # so that some chains of edges have two ends
+    motion = np.random.default_rng(0).normal(size=(len(atoms), 3))
+    for rank in ranks:
+        rank.rebuild(atoms)
+    fluxes = [rank.evaluate(atoms, motion).heat_flux for rank in ranks]
+    products = [rank.hessian_products(atoms, motion[:, None]) for rank in ranks]
+    for found, exact in (fluxes, products):
+        assert_allclose(found, exact, rtol=0, atol=1e-6 * abs(exact).max())

@@ -64,6 +64,12 @@ def test_against_the_cpu(kind):
 
 @pytest.mark.filterwarnings("error:the fused")
 @pytest.mark.parametrize("family", steps.FAMILIES)
+def test_the_heat_flux_and_a_hessian_product(family):
+    steps.assert_derivatives_equal_autograds(family, torch.device("cuda", 0))
+
+
+@pytest.mark.filterwarnings("error:the fused")
+@pytest.mark.parametrize("family", steps.FAMILIES)
 def test_a_step_is_captured_as_a_cuda_graph(family):
     rank = steps.Rank(family, torch.device("cuda", 0))
     atoms = sheared(copper(3))

@@ -9,7 +9,7 @@ from ase.neighborlist import neighbor_list
 from examples.transformer import Transformer
 from gpcalc import GPCalculator, GPCalcWarning
 from tests.backends.gpu import pretend, steps
-from tests.helpers import assert_same, results
+from tests.helpers import assert_same, output_of, results, start_python
 from tests.oracles import SHARED, needs
 from tests.toy_models import Toy, dense_toy_results
 
@@ -110,3 +110,14 @@ def test_search_errors_empty_ranks_and_a_hessian_on_the_device(pooled, monkeypat
                 calc.get_forces(CASES[name][0])
         with pytest.warns(GPCalcWarning, match="only 0.20 Å apart"):
             calc.get_forces(Atoms("H2", [(0, 0, 0), (0.2, 0, 0)]))
+
+
+def test_the_heat_flux_and_a_hessian_product(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    code = """
+        import warnings
+        from tests.backends.gpu import steps
+        warnings.filterwarnings("error", "the fused")
+        steps.assert_derivatives_equal_autograds("mace")
+    """
+    output_of(start_python(code))
