@@ -1,0 +1,23 @@
+"""The benchmarks of derivatives and of training run, at toy size. Their figures are not judged here."""
+
+import pytest
+
+from tests.backends.gpu.steps import path_of
+from tests.helpers import numbers_in, output_of, start_python
+
+
+def run(name, *arguments):
+    code = f"import sys; from benchmarks import {name}; sys.argv[1:] = {list(map(str, arguments))}; {name}.main()"
+    return output_of(start_python(code))
+
+
+@pytest.mark.slow
+def test_derivatives():
+    output = run("derivatives", path_of("mace"), "--size", 2, "--rounds", 1)
+    assert len(numbers_in(output, r"(?:product|flux): (\S+)×")) == 6
+
+
+@pytest.mark.slow
+def test_training():
+    (milliseconds,) = numbers_in(run("training", "--cells", 4, "--rounds", 1), r"gpcalc: (\S+) ms")
+    assert milliseconds > 0
