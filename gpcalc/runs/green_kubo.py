@@ -11,9 +11,9 @@ from ase import units
 from gpcalc.dynamics.dynamics import Dynamics
 from gpcalc.dynamics.statistics import HeatFluxes
 from gpcalc.errors import InputError, warn
-from gpcalc.runs.checkpoint import CHECKPOINT, Checkpoint
 from gpcalc.runs.conductivity import Conductivity, estimate
 from gpcalc.runs.log import PICOSECOND
+from gpcalc.runs.records import checkpoint_of
 from gpcalc.runtime.files import replacing
 
 Run = Dynamics | str | os.PathLike
@@ -61,11 +61,7 @@ def _read(run: Any) -> tuple[HeatFluxes, dict[str, Any]]:
     """Return a run's samples and its setup."""
     if isinstance(run, Dynamics):
         return run.get_heat_flux(), run.setup()
-    if not isinstance(run, str | os.PathLike):
-        raise InputError(f"a run must be a Dynamics or a run's directory, but is a {type(run).__name__}")
-    stored = Checkpoint.load(Path(run))
-    if stored is None:
-        raise InputError(f"{run} is not a run's directory: it has no {CHECKPOINT}")
+    stored = checkpoint_of(run)
     fluxes = HeatFluxes.from_variables(stored.arrays)
     if fluxes is None:
         raise InputError(f"the run in {run} has recorded no heat flux: that takes --heat-flux, or heat_flux_interval")

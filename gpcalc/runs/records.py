@@ -107,15 +107,21 @@ def diffusion_coefficients(run: Dynamics | str | os.PathLike) -> dict[str, diffu
     """
     if isinstance(run, Dynamics):
         return coefficients_of(run.get_msd(), run.setup())
+    stored = checkpoint_of(run)
+    msd = MeanSquaredDisplacements.from_variables(stored.arrays)
+    if msd is None:
+        raise InputError(f"the run in {run} has recorded no displacements: that takes Dynamics with an msd_interval")
+    return coefficients_of(msd, stored.header["setup"])
+
+
+def checkpoint_of(run: Any) -> Checkpoint:
+    """Return that of a run which the user has given as something other than a `Dynamics`."""
     if not isinstance(run, str | os.PathLike):
         raise InputError(f"run must be a Dynamics or a run's directory, but is a {type(run).__name__}")
     stored = Checkpoint.load(Path(run))
     if stored is None:
         raise InputError(f"{run} is not a run's directory: it has no {CHECKPOINT}")
-    msd = MeanSquaredDisplacements.from_variables(stored.arrays)
-    if msd is None:
-        raise InputError(f"the run in {run} has recorded no displacements: that takes Dynamics with an msd_interval")
-    return coefficients_of(msd, stored.header["setup"])
+    return stored
 
 
 def coefficients_of(msd: MeanSquaredDisplacements, setup: dict[str, Any]) -> dict[str, diffusion.Diffusion]:
