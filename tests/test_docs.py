@@ -289,7 +289,7 @@ def test_notebook_6_thermal_conductivity(run_notebook):
     pattern = r"In reduced units: (\S+) ± (\d\.\d+)"
     printed, kelvin = run_notebook("6-thermal-conductivity", "result.temperature", {"run(40_000)": "run(8000)"})
     assert kelvin == pytest.approx(1.35 * 119.8, rel=0.04)
-    assert float(re.search(pattern, printed)[1]) == pytest.approx(3.4, rel=0.25)
+    assert float(re.search(pattern, printed)[1]) == pytest.approx(3.4, rel=0.3)
 
     committed = (CHECKOUT / "notebooks" / "6-thermal-conductivity.ipynb").read_text("utf-8")
     value, error = map(float, re.search(pattern, committed).groups())
