@@ -73,7 +73,7 @@ def _cells(count: int) -> list[Example]:
 
 def _own_epoch(calc: gpcalc.GPCalculator, cells: list[Example], batch_size: int) -> float:
     """Return the seconds of an epoch. They include the neighbour lists, and a validation on one cell."""
-    fit = Fit(engine_of(calc), _recipe(calc, 1, batch_size), cells, cells[:1], lone_energies={})
+    fit = Fit(engine_of(calc), _recipe(calc, 1, batch_size), cells, cells[:1])
     state = fit.start(learn.begin(engine_of(calc)).weights)
     started = time.perf_counter()
     for _ in range(fit.steps):
@@ -129,7 +129,7 @@ def accuracy(python: str | None, folder: Path, epochs: int, only_peer: bool) -> 
     # The makers' model gets the refitted reference energies by way of its labels, which also spares float32 their size.
     with gpcalc.GPCalculator(workers=1) as calc:
         recipe = _recipe(calc, epochs, _DEFAULTS["batch_size"])
-        fit = Fit(engine_of(calc), recipe, training, held_out, lone_energies={})
+        fit = Fit(engine_of(calc), recipe, training, held_out)
         shifts = fit.start(learn.begin(engine_of(calc)).weights).shifts
 
     def shifted(example: Example) -> Example:

@@ -269,7 +269,6 @@ class Learn:
     weights: np.ndarray
     wants_gradient: bool
     elements: set[int]  # all that occur in the request
-    lone_energies: dict[int, float]  # eV, by atomic number: what a lone atom must get
     examples: Sequence[Example] = ()  # each is whole
     shares: Sequence[Weights] = ()  # of each example in the loss
     split: SplitExample | None = None  # if one rank has one, all have
@@ -281,7 +280,6 @@ class Learned:
 
     found: list[Values]  # for each example; of a split one, only the forces are this rank's own
     gradient: np.ndarray | None  # of this rank's part of the loss
-    shifts: np.ndarray  # [atomic number], eV: what the lone atoms' energies have added to the reference energies
 
 
 @dataclass

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gpcalc.backends.training import TrainingWalk
-from gpcalc.domain.conventions import ATOMIC_NUMBERS, VOIGT
+from gpcalc.domain.conventions import VOIGT
 from gpcalc.graph.geometry import Geometry
 from gpcalc.graph.graph import Graph
 from gpcalc.learning.examples import Values, Weights
@@ -42,15 +42,12 @@ class Lesson:
         graph: The atoms and edges of the members.
         geometry: What turns the graph's gradients into forces.
         members: The structures, in the graph's order.
-        shifts: [atomic number], eV, which is added to the atoms' energies.
 
     Attributes:
         found: The results of each member.
     """
 
-    def __init__(
-        self, walk: TrainingWalk, graph: Graph, geometry: Geometry, members: Sequence[Member], shifts: Tensor
-    ) -> None:
+    def __init__(self, walk: TrainingWalk, graph: Graph, geometry: Geometry, members: Sequence[Member]) -> None:
         self._walk = walk
         self._graph = graph
         self._members = members
@@ -58,7 +55,7 @@ class Lesson:
         self._member_of_atom = torch.repeat_interleave(counts).to(graph.vectors.device)
 
         energies, forces_and_virials = self._evaluate(geometry)
-        per_atom = torch.column_stack([energies + shifts[graph.numbers[: graph.owned]], forces_and_virials[:, 3:]])
+        per_atom = torch.column_stack([energies, forces_and_virials[:, 3:]])
         sums = torch.stack([part.sum(dim=0) for part in per_atom.cpu().split(counts.tolist())])
         totals = graph.halo.link.sum(sums).numpy()  # [members, the energy and 6 virials]
         forces = forces_and_virials[:, :3].cpu().split(counts.tolist())
@@ -78,8 +75,8 @@ class Lesson:
             weight.requires_grad_()
         return energies.detach(), graph.halo.fold(geometry.spread(graph, grad_vectors))
 
-    def add_gradients(self) -> Tensor:
-        """Add those of the loss to the weights', and return that of the `shifts`."""
+    def add_gradients(self) -> None:
+        """Add those of the loss to the weights'."""
         graph = self._graph
         derivatives = [
             derivatives_of(found, member.labels, member.shares, member.atoms)
@@ -99,7 +96,6 @@ class Lesson:
             factors = (of_energies + sign * sizes)[self._member_of_atom] / 2
             moved.chain.tie(factors @ self._walk.pass_over(moved)).backward()
             graph.workspace.meter.tick()
-        return torch.bincount(graph.numbers[: graph.owned], of_energies[self._member_of_atom], minlength=ATOMIC_NUMBERS)
 
     def _stretches(self, derivatives: list[Values], member_of_edge: Tensor) -> Tensor:
         """Return [edges, 3]: the derivative of the loss with respect to the gradient of each edge's vector."""

@@ -1,15 +1,12 @@
 """One rank's part in the steps of training. It keeps no weights from step to step: each request brings them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 import torch
 
 from gpcalc.backends.choice import backend_for
 from gpcalc.backends.training import TrainingWalk
-from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import Structure
 from gpcalc.errors import InputError
@@ -34,7 +31,6 @@ class Trainer:
         self._evaluator = evaluator
         workspace = evaluator.workspace
         self._alone = Evaluator(evaluator.terms, 0.0, dtype, Link(None, workspace.meter), workspace)  # finds edges
-        self._lone_atoms = lru_cache(maxsize=1)(self._graph_of_lone_atoms)
         self._walk = TrainingWalk()
         if workspace.fused:
             untrained = model.fold(model.flat(), with_gradients=False).stack
@@ -46,30 +42,20 @@ class Trainer:
         folded = self.model.fold(request.weights, request.wants_gradient)
         self._walk.begin(folded.stack, request.elements)
 
-        # An element's shift is whatever gives its lone atom the known energy, so it changes with the weights.
-        shifts = torch.zeros(ATOMIC_NUMBERS, dtype=torch.float64, device=self._evaluator.workspace.device)
-        if request.lone_energies:
-            lone_atoms = self._lone_atoms(tuple(request.lone_energies))
-            known = shifts.new_tensor([request.lone_energies[number] for number in lone_atoms.numbers.tolist()])
-            shifts = shifts.index_put((lone_atoms.numbers,), known - self._walk.pass_over(replace(lone_atoms)))
-
         found = []
-        grad_shifts = torch.zeros_like(shifts)
         for graph, members, orders in self._graphs(request):
-            lesson = Lesson(self._walk, graph, self._evaluator.geometry, members, shifts.detach())
+            lesson = Lesson(self._walk, graph, self._evaluator.geometry, members)
             for values, order in zip(lesson.found, orders, strict=True):
                 found.append(values._replace(forces=values.forces[np.argsort(order)]))
             if request.wants_gradient:
-                grad_shifts += lesson.add_gradients()
+                lesson.add_gradients()
             graph.workspace.meter.tick()
 
         gradient = None
         if request.wants_gradient:
-            if shifts.requires_grad:
-                shifts.backward(grad_shifts)
             self._walk.finish()
             gradient = self.model.gradient(folded)
-        return Learned(found, gradient, shifts.detach().cpu().numpy())
+        return Learned(found, gradient)
 
     def _graphs(self, request: Learn) -> Iterator[tuple[Graph, list[Member], list[np.ndarray]]]:
         """Yield graphs with their members, and for each member the places of its atoms in the request."""
@@ -100,11 +86,6 @@ class Trainer:
         except Refusal as refusal:
             raise Refusal(InputError(f"{name}: {refusal.error}")) from None
         return alone.graph(structure.positions, structure.cell)
-
-    def _graph_of_lone_atoms(self, numbers: tuple[int, ...]) -> Graph:
-        positions = np.outer(np.arange(len(numbers)), [2 * self._alone.cutoff, 0, 0])
-        graph = self._whole_graph(Structure(np.array(numbers), positions, np.zeros((3, 3)), np.zeros(3, bool)), "")
-        return replace(graph, vectors=graph.vectors.detach())
 
 
 def _reordered(labels: Values, order: np.ndarray) -> Values:

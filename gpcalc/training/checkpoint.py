@@ -19,7 +19,8 @@ class State(NamedTuple):
     """All that a fit needs to go on. None of it is ever changed."""
 
     optimiser: Optimiser
-    shifts: np.ndarray  # [atomic number], eV: added to the reference energies of elements with no isolated atom
+    shifts: np.ndarray  # [atomic number], eV: added to the reference energies during training
+    lone_weight: np.ndarray  # a scalar: that of each isolated atom in the loss, per eV
     best_weights: np.ndarray
     before: np.ndarray  # [2, scores]: the base model's on the frames for training, and on those for validation
     validation: np.ndarray  # [epochs + 1, scores]: before the first epoch, and after each

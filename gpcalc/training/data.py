@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,8 @@ class Data:
                 raise InputError(f"{name}: {error}") from None
             if labels.is_isolated_atom(atoms):
                 energy = labels.energy_of(atoms, keys, name)
-                self._add_lone_atom(Example(name, structure, Values(energy, np.zeros((1, 3)), None)))
+                in_vacuum = replace(structure, cell=np.zeros((3, 3)), pbc=np.zeros(3, bool))
+                self._add_lone_atom(Example(name, in_vacuum, Values(energy, np.zeros((1, 3)), None)))
             else:
                 found = labels.labels_of(atoms, keys, name), labels.weights_of(atoms, keys, name)
                 self.examples.append(Example(name, structure, *found))

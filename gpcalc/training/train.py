@@ -135,8 +135,7 @@ def train(
         _check_elements(engine, everything)
 
         recipe = arguments.Recipe(*sizes, rate or trainable.learning_rate, loss_weights, seed)
-        lone_energies = {number: atom.labels.energy for number, atom in given.lone_atoms.items()}
-        fit = Fit(engine, recipe, training, held_out, lone_energies)
+        fit = Fit(engine, recipe, training, held_out, list(given.lone_atoms.values()))
         identity = asdict(recipe) | {
             "base_model": engine.source.sha256,
             "head": engine.settings.head,
@@ -248,7 +247,7 @@ def _finish(engine: Engine, fit: Fit, state: State, path: Path, identity: dict[s
         f"After, with the weights of epoch {state.best_epoch}", fit.scores(fit.training, final.training), after
     )
     if state.best_epoch == 0:
-        warn("no epoch has improved on the base model, so only the reference energies have changed")
+        warn("no epoch has improved on the base model, so little but the reference energies has changed")
 
     def by_kind(scores: Scores) -> dict[str, float]:
         return {kind: float(error) for kind, error in scores._asdict().items() if kind != "loss" and np.isfinite(error)}

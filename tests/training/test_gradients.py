@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from ase import Atoms
 from torch.nn.functional import smooth_l1_loss
 
 from gpcalc import GPCalculator
@@ -27,7 +26,7 @@ WEIGHTS = Weights(energy=0.3, forces=1.0, stress=10.0)
 BARS = {"float64": 1e-5, "float32": 1e-2}
 
 
-def by_autograd(path, head, frames, lone_energies):
+def by_autograd(path, head, frames):
     """The plain layers, differentiated twice, and torch's own loss."""
     options = ReaderOptions(head)
     checkpoint = read_checkpoint(resolve_model(path), options)
@@ -45,12 +44,10 @@ def by_autograd(path, head, frames, lone_energies):
         found = predict(model, graph)
         return found._replace(forces=found.forces[graph.ids.argsort()])
 
-    shifts = {number: energy - results(Atoms([number])).energy for number, energy in lone_energies.items()}
     errors = [[], [], []]
     for atoms in frames:
         found = results(atoms)
-        energy = found.energy + sum(shifts.get(number, 0) for number in atoms.numbers)
-        errors[0].append((energy - atoms.get_potential_energy()).reshape(1) / len(atoms))
+        errors[0].append((found.energy - atoms.get_potential_energy()).reshape(1) / len(atoms))
         errors[1].append((found.forces - torch.tensor(atoms.get_forces())).flatten())
         if atoms.pbc.any():
             errors[2].append(found.stress - torch.tensor(atoms.get_stress()))
@@ -78,10 +75,10 @@ def case(request, tmp_path, mace_models):
         return path, head or None, labelled(structures(elements, 3), calc, shifts={elements[0]: 0.004})
 
 
-def on_ranks(calc, frames, lone_energies):
+def on_ranks(calc, frames):
     examples = Data.read(frames, Keys(), None).examples
     trainable = learn.begin(engine_of(calc))
-    outcome = learn.run(engine_of(calc), trainable.weights, examples, lone_energies, shares_in(examples, WEIGHTS))
+    outcome = learn.run(engine_of(calc), trainable.weights, examples, shares_in(examples, WEIGHTS))
     parts = np.split(outcome.gradient, np.cumsum(list(trainable.sizes.values()))[:-1])
     return dict(zip(trainable.sizes, parts, strict=True))
 
@@ -111,11 +108,10 @@ def test_each_parameter_against_autograd(case, ways, monkeypatch):
     """The frame of 12 atoms is split in space, and the others are whole."""
     path, head, frames = case
     monkeypatch.setattr(learn, "MOST_ATOMS_KEPT_WHOLE", 8)
-    lone_energies = {int(frames[0].numbers[0]): -1.0}
-    expected = by_autograd(path, head, frames, lone_energies)
+    expected = by_autograd(path, head, frames)
     for way in ways:
         with GPCalculator(path, head=head, **way) as calc:
-            found = on_ranks(calc, frames, lone_energies)
+            found = on_ranks(calc, frames)
         assert sum(map(np.any, expected.values())) > 0.8 * len(found)
         for name, gradient in found.items():
             exact = expected.get(name, 0)
@@ -129,11 +125,11 @@ def test_no_parameter_is_cut_off_in_the_reader(case):
     path, head, frames = case
     examples = Data.read(frames, Keys(), None).examples
     with GPCalculator(path, head=head, workers=1, dtype="float64") as calc:
-        gradient = np.concatenate(list(on_ranks(calc, frames, {}).values()))
+        gradient = np.concatenate(list(on_ranks(calc, frames).values()))
         weights = learn.begin(engine_of(calc)).weights
 
         def loss(weights):
-            found = learn.run(engine_of(calc), weights, examples, {}).found
+            found = learn.run(engine_of(calc), weights, examples).found
             parts = zip(found, examples, shares_in(examples, WEIGHTS), strict=True)
             return sum(loss_of(values, example.labels, shares, example.atoms) for values, example, shares in parts)
 

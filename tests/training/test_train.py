@@ -10,9 +10,11 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms
+from ase.build import molecule
 from safetensors import safe_open
 
 import gpcalc
+from benchmarks.structures import water
 from gpcalc import GPCalculator, GPCalcWarning, InputError, ModelError
 from gpcalc.cli.main import main
 from gpcalc.training.fit import Fit
@@ -123,6 +125,21 @@ def test_the_best_epoch_is_kept(calc, frames):
     with pytest.warns(GPCalcWarning, match="no epoch has improved"):
         result = gpcalc.train(frames, calc, "tuned", validation=unchanged, epochs=1, energy_weight=0)
     assert result.best_epoch == 0 and result.after["forces"] == pytest.approx(result.before["forces"])
+
+
+@pytest.mark.slow
+def test_isolated_atoms_that_sevennet_0_misses_by_2_ev_cost_no_accuracy(pooled):
+    calc = pooled(workers=1)
+    frames = labelled([water(2, 2, 1, seed=seed) for seed in range(4)] + [molecule("H2", vacuum=5)], calc, factor=1.1)
+    lone = [Atoms(symbol, info={"config_type": "IsolatedAtom"}) for symbol in "HO"]
+    for atom in lone:
+        atom.info["energy"] = calc.get_potential_energy(atom) - 2
+    result = gpcalc.train(lone + frames, calc, "tuned", epochs=1, validation=0)
+    assert result.after["energy"] < 0.05 and result.after["forces"] < 1.2 * result.before["forces"]
+    with GPCalculator("tuned", workers=1) as tuned:
+        assert [tuned.get_potential_energy(atom) - atom.info["energy"] for atom in lone] == pytest.approx(
+            [0, 0], abs=1e-4
+        )
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ class CpuTrainingWalk(TrainingWalk):
         return padded.unflatten(2, (-1, self._lanes)).swapaxes(1, 2).contiguous()
 
     def convolve(self, block: Interaction, graph: Graph, local: Tensor) -> Tensor:
-        if not len(graph.vectors) and graph.halo.link.size == 1:  # lone atoms, which come with every step
+        if not len(graph.vectors) and graph.halo.link.size == 1:  # lone atoms need no kernel
             return local.new_zeros(graph.owned, block.after.input_width)
         table = self._tables[block]
         return _Convolution.apply(local.contiguous(), graph.vectors, table.controls, block.convolution, table, graph)

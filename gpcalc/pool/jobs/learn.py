@@ -27,7 +27,6 @@ class Outcome(NamedTuple):
 
     found: list[Values]
     gradient: np.ndarray | None
-    shifts: np.ndarray
 
 
 def begin(engine: Engine) -> Trainable:
@@ -54,7 +53,6 @@ def run(
     engine: Engine,
     weights: np.ndarray,
     examples: Sequence[Example],
-    lone_energies: dict[int, float],
     shares: Sequence[Weights] | None = None,
 ) -> Outcome:
     """Evaluate some examples. With their `shares` in a loss, also find its gradient.
@@ -62,7 +60,7 @@ def run(
     Raises:
         InputError: If a structure cannot be used, or does not fit in memory.
     """
-    blank = Learn(weights, shares is not None, set(lone_energies), lone_energies)
+    blank = Learn(weights, wants_gradient=shares is not None, elements=set())
     shares = shares or [Weights()] * len(examples)
     small = [index for index, example in enumerate(examples) if example.atoms <= MOST_ATOMS_KEPT_WHOLE]
     found: dict[int, Values] = {}
@@ -78,7 +76,7 @@ def run(
                 attempt = partial(_split, engine=engine, blank=blank, example=example, shares=shares[index])
                 found[index], replies = engine.run(attempt)
                 gradient = _added(gradient, replies)
-    return Outcome([found[index] for index in range(len(examples))], gradient, replies[0].shifts)
+    return Outcome([found[index] for index in range(len(examples))], gradient)
 
 
 def _added(gradient: np.ndarray | None, replies: Sequence[Learned]) -> np.ndarray | None:
@@ -102,7 +100,7 @@ def _whole(
     requests: list[Learn | Idle] = []
     for own in places:
         examples = [chosen[place][0] for place in own]
-        elements = blank.elements.union(*(example.structure.composition() for example in examples))
+        elements = {number for example in examples for number in example.structure.composition()}
         shares = [chosen[place][1] for place in own]
         requests.append(replace(blank, elements=elements, examples=examples, shares=shares) if own else Idle())
     replies = [reply.body for reply in client.ask(requests, timed=False) if reply.body is not None]
@@ -126,7 +124,7 @@ def _split(
     for ids in layout.owned:
         labels = example.labels._replace(forces=example.labels.forces[ids])
         part = SplitExample(structure.positions[ids], structure.cell, structure.volume, labels, shares)
-        requests.append(replace(blank, elements=blank.elements.union(layout.composition), split=part))
+        requests.append(replace(blank, elements=set(layout.composition), split=part))
     replies = [reply.body for reply in client.ask(requests, timed=False)]
     forces = layout.to_caller_order([reply.found[0].forces for reply in replies])
     return replies[0].found[0]._replace(forces=forces), replies
