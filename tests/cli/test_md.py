@@ -213,7 +213,7 @@ def test_a_drift_that_langevin_left_is_removed(toy, gpcalc, ensemble):
 
 
 def test_a_log_gets_whole_lines_of_progress(toy, gpcalc, monkeypatch):
-    monkeypatch.setattr("gpcalc.progress._SECONDS_PER_LINE", 0)
+    monkeypatch.setattr("gpcalc.runtime.bars._SECONDS_PER_LINE", 0)
     gpcalc("md in.traj -o run --steps 3 --temperature 300 --log-interval 1")
     assert "\r" not in gpcalc.said and all(f"\nDynamics: {step}/3 [" in gpcalc.said for step in range(4))
 

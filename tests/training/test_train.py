@@ -77,6 +77,7 @@ def test_the_written_model_has_the_errors_that_were_printed(family, capsys):
     assert sorted(os.listdir()) == ["tuned", "tuned.png"]
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_it_and_neither_ctrl_c_nor_a_lost_rank_changes_a_bit(calc, frames, monkeypatch):
     expected = contents_of(gpcalc.train(frames, calc, "whole", epochs=2).path)
     step = Fit.step
@@ -219,6 +220,7 @@ def test_uma_is_refused_and_gradients_in_place_of_forces_get_a_warning(uma_model
         gpcalc.train(labelled(structures([1, 8], 2), calc, factor=-1), calc, "tuned", epochs=1)
 
 
+@pytest.mark.slow
 def test_frames_with_no_edges_and_a_split_one_with_an_empty_rank(calc, frames, monkeypatch):
     first = frames[0].numbers[0]
     lone = [Atoms([first], cell=[30, 30, 30], pbc=True), Atoms([first] * 2, [(0, 0, 0), (20, 0, 0)], cell=[40, 40, 40])]
