@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 LEANING_ON_ASE = [
     "runs",
     "dynamics/test_interface.py",
-    "formats",
+    "cli/test_formats.py",
     "cli/test_md.py",
     "cli/test_outputs.py",
     "cli/test_structures.py",
