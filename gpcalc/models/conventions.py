@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,9 +56,10 @@ def coupling_sign(convolution: ConvolutionSpec, path: Path, stored: Mapping[str,
         return 1
     theirs = stored[name].numpy()
     ours = clebsch_gordan(*degrees)
-    for sign in (1, -1):
-        if theirs.shape == ours.shape and abs(theirs - sign * ours).max() < 1e-5:
-            return sign
+    if np.allclose(theirs, ours, atol=1e-6):
+        return 1
+    if np.allclose(theirs, -ours, atol=1e-6):
+        return -1
     raise ModelError(f"its Clebsch-Gordan coefficients for degrees {degrees} are in an unknown basis")
 
 
