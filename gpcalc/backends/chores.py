@@ -18,6 +18,12 @@ from gpcalc.nn.recompute import pull_back
 Chore = Callable[..., None]
 
 
+def edges_of(tile: Tile, edge_starts: Tensor) -> tuple[slice, Tensor]:
+    """The edges that a tile's atoms receive, and the receiver of each."""
+    starts = edge_starts[tile.rows.start : tile.rows.stop + 1]
+    return slice(int(starts[0]), int(starts[-1])), tile.rows.start + torch.repeat_interleave(starts.diff())
+
+
 def zero(tile: Tile, target: Tensor) -> None:
     tile.of(target).zero_()
 
@@ -114,9 +120,7 @@ def repel(
     grad_vectors: Tensor,
 ) -> None:
     """Add the repulsion of close pairs, times each receiver's scale, to the energies and to the edges' gradients."""
-    starts = edge_starts[tile.rows.start : tile.rows.stop + 1]
-    edges = slice(int(starts[0]), int(starts[-1]))
-    receivers = tile.rows.start + torch.repeat_interleave(starts.diff())
+    edges, receivers = edges_of(tile, edge_starts)
     constants = pairs[receiver_numbers[receivers], sender_numbers[edges]]
 
     def edge_energies(vectors: Tensor) -> Tensor:

@@ -9,15 +9,10 @@ import torch
 from torch import Tensor
 
 from gpcalc.backends.base import GraphArrays
+from gpcalc.backends.chores import edges_of
 from gpcalc.backends.plan import Action, Array, Buffer, Tile
 from gpcalc.backends.step import Network
 from gpcalc.backends.writer import PlanWriter
-
-
-def edges_of(tile: Tile, edge_starts: Tensor) -> tuple[slice, Tensor]:
-    """The edges that a tile's atoms receive, and the receiver of each."""
-    starts = edge_starts[tile.rows.start : tile.rows.stop + 1]
-    return slice(int(starts[0]), int(starts[-1])), tile.rows.start + torch.repeat_interleave(starts.diff())
 
 
 class Displacements:

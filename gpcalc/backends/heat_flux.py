@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from gpcalc.backends.base import Backend, GraphArrays, Senders, TileConvolution
-from gpcalc.backends.displaced import Displacements, edges_of
+from gpcalc.backends.chores import edges_of
+from gpcalc.backends.displaced import Displacements
 from gpcalc.backends.network import PlannedNetwork
 from gpcalc.backends.plan import Action, Array, Buffer, Tile
 from gpcalc.backends.writer import PlanWriter

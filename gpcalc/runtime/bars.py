@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -32,14 +32,14 @@ class _Lines(tqdm):
         return True
 
 
-def with_bar_if_slow(batches: Sequence[range], name: str, unit: str) -> Iterator[range]:
-    """Yield consecutive ranges from zero on. A bar appears as soon as it is plain that they will take a while."""
+def with_bar_if_slow(total: int, at_once: int, name: str, unit: str) -> Iterator[range]:
+    """Yield `range(total)` in pieces. A bar appears as soon as it is plain that they will take a while."""
     started = time.monotonic()
     with contextlib.ExitStack() as stack:
         bar = None
-        for batch in batches:
+        for start in range(0, total, at_once):
+            batch = range(start, min(start + at_once, total))
             yield batch
-            total = batches[-1].stop
             if bar is not None:
                 bar.update(len(batch))
             elif batch.stop < total and (time.monotonic() - started) * total / batch.stop > _SECONDS_WORTH_A_BAR:

@@ -5,7 +5,7 @@ whatever gives that atom its energy. During training these stay fixed, and the i
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -146,11 +146,12 @@ class Fit:
     def _gradient(
         self, weights: np.ndarray, examples: Sequence[Example], shares: Sequence[Weights]
     ) -> tuple[list[Values], np.ndarray]:
-        found, gradient = learn.run(self._engine, weights, examples, shares)
+        learned = learn.run(self._engine, weights, examples, shares)
+        gradient = learned.gradient
         assert gradient is not None
         if not np.isfinite(gradient).all():
             raise ModelError(f"training has diverged in the batch with {examples[0].name}: lower the learning rate")
-        return found, gradient
+        return learned.found, gradient
 
     def _validation_scores(self, weights: np.ndarray, shifts: np.ndarray) -> Scores:
         shifts = shifts.copy()
@@ -159,7 +160,7 @@ class Fit:
 
     def _evaluate(self, weights: np.ndarray, examples: Sequence[Example]) -> list[Values]:
         found: list[Values] = []
-        for places in with_bar_if_slow(list(_ranges(len(examples))), "Evaluating", "frame"):
+        for places in with_bar_if_slow(len(examples), _FRAMES_AT_ONCE, "Evaluating", "frame"):
             found += learn.run(self._engine, weights, examples[places.start : places.stop]).found
         for example, values in zip(examples, found, strict=True):
             if not (math.isfinite(values.energy) and np.isfinite(values.forces).all()):
@@ -189,10 +190,6 @@ def _less(examples: Sequence[Example], shifts: np.ndarray) -> list[Example]:
     """Return the examples with the shifts taken out of their labels."""
     labels = _shifted(examples, [example.labels for example in examples], -shifts)
     return [example._replace(labels=own) for example, own in zip(examples, labels, strict=True)]
-
-
-def _ranges(count: int) -> Iterator[range]:
-    return (range(start, min(start + _FRAMES_AT_ONCE, count)) for start in range(0, count, _FRAMES_AT_ONCE))
 
 
 def _counts(example: Example) -> np.ndarray:

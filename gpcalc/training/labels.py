@@ -37,7 +37,7 @@ def entries_of(atoms: Atoms) -> dict[str, Any]:
 
 def choose_keys(given: Keys, frames: Sequence[Atoms], source: str) -> Keys:
     """Return the keys that the frames of one file use. Only that of the stress may be None."""
-    present = list(dict.fromkeys(name for atoms in frames for name in entries_of(atoms)))
+    present = _keys_in(frames)
     spelling = {str(name).lower(): name for name in reversed(present)}
     chosen = []
     for kind, key in given._asdict().items():
@@ -54,12 +54,16 @@ def choose_keys(given: Keys, frames: Sequence[Atoms], source: str) -> Keys:
     return Keys(*chosen)
 
 
+def _keys_in(frames: Sequence[Atoms]) -> list[str]:
+    return list(dict.fromkeys(name for atoms in frames for name in entries_of(atoms)))
+
+
 def _listed(names: Sequence[str]) -> str:
     return f"Its keys are {', '.join(map(str, names))}." if names else "It has no keys."
 
 
 def missing_stress_key(key: str, frames: Sequence[Atoms]) -> InputError:
-    present = list(dict.fromkeys(name for atoms in frames for name in entries_of(atoms)))
+    present = _keys_in(frames)
     return InputError(f"the data has no key {key!r} for the stress. {_listed(present)}")
 
 

@@ -100,8 +100,7 @@ def _multiply(
 ) -> Iterator[np.ndarray]:
     """Yield the Hessian times `direction(0)`, `direction(1)` and so on. The caller holds the engine's lock."""
     at_once = min(_ATOMS_TIMES_DIRECTIONS // max(len(structure.numbers), 1) + 1, _MOST_DIRECTIONS)
-    batches = [range(start, min(start + at_once, count)) for start in range(0, count, at_once)]
-    for indices in with_bar_if_slow(batches, "Hessian", "product"):
+    for indices in with_bar_if_slow(count, at_once, "Hessian", "product"):
         batch = np.stack([direction(index) for index in indices], axis=1)
         found = engine.run(partial(_attempt, layout=layout, structure=structure, batch=batch))
         if not np.isfinite(found).all():

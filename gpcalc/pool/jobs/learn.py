@@ -7,7 +7,6 @@ with each request, so a lost rank loses nothing.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,13 +19,6 @@ from gpcalc.pool.jobs import rebuild
 from gpcalc.protocol.messages import BeginTraining, Export, Idle, Learn, Learned, SplitExample, Trainable
 
 MOST_ATOMS_KEPT_WHOLE = 400
-
-
-class Outcome(NamedTuple):
-    """What the ranks have found together. The fields are those of `Learned`."""
-
-    found: list[Values]
-    gradient: np.ndarray | None
 
 
 def begin(engine: Engine) -> Trainable:
@@ -54,7 +46,7 @@ def run(
     weights: np.ndarray,
     examples: Sequence[Example],
     shares: Sequence[Weights] | None = None,
-) -> Outcome:
+) -> Learned:
     """Evaluate some examples. With their `shares` in a loss, also find its gradient.
 
     Raises:
@@ -76,7 +68,7 @@ def run(
                 attempt = partial(_split, engine=engine, blank=blank, example=example, shares=shares[index])
                 found[index], replies = engine.run(attempt)
                 gradient = _added(gradient, replies)
-    return Outcome([found[index] for index in range(len(examples))], gradient)
+    return Learned([found[index] for index in range(len(examples))], gradient)
 
 
 def _added(gradient: np.ndarray | None, replies: Sequence[Learned]) -> np.ndarray | None:
