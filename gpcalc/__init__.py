@@ -15,6 +15,7 @@ from gpcalc.errors import ExplosionError, GPCalcError, GPCalcWarning, InputError
 
 if TYPE_CHECKING:
     from gpcalc.calculator import GPCalculator
+    from gpcalc.distillation.distil import distil
     from gpcalc.dynamics.dynamics import Dynamics
     from gpcalc.pool.launchers.attached import attach
     from gpcalc.progress import show_progress
@@ -35,6 +36,7 @@ __all__ = [
     "WorkerError",
     "attach",
     "diffusion_coefficients",
+    "distil",
     "show_progress",
     "thermal_conductivity",
     "train",
@@ -47,6 +49,7 @@ _HOMES = {
     "GPCalculator": "calculator",
     "attach": "pool.launchers.attached",
     "diffusion_coefficients": "runs.records",
+    "distil": "distillation.distil",
     "show_progress": "progress",
     "thermal_conductivity": "runs.green_kubo",
     "train": "training.train",

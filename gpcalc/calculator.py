@@ -65,7 +65,8 @@ class GPCalculator(Calculator):
 
     Args:
         model: The name of a known model, the path of a checkpoint, or a `torch.nn.Module` that follows the model
-            contract. A file is read at once. Its weights and options are checked when the pool starts.
+            contract. A file is read at once. Its weights and options are checked when the pool starts. A list of
+            models is a committee, whose results are their mean.
         workers: The number of ranks. By default there is one for each GPU. Without GPUs there is one for each usable
             core, up to 16, and up to as many as fit in half of the available memory.
         threads: The threads of each rank. By default the usable cores are divided between the ranks.
@@ -444,7 +445,9 @@ class GPCalculator(Calculator):
         facts = {"Model": ", ".join(details)}
         entry = source.entry
         if source.details:
-            facts["Fine-tuned from"] = source.details.get("base_model", "")
+            facts["Distilled from" if "distillation" in source.details else "Fine-tuned from"] = source.details.get(
+                "base_model", ""
+            )
         if entry is None:
             facts["Licence"] = "unknown: see where the model came from"
         else:

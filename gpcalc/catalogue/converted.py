@@ -1,4 +1,4 @@
-"""Read a converted model without torch.
+"""Read and describe a converted model without torch.
 
 A converted model is a safetensors file:
 
@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from gpcalc.catalogue.record import record_class
+from gpcalc.catalogue.record import Record, record_class
 from gpcalc.errors import ModelError
 
 FORMAT = "gpcalc model"
 VERSION = 1
-DETAILS = ("base_model", "base_sha256", "licence", "head", "training")  # further metadata of a fine-tuned model
+# Further metadata of a fine-tuned or a distilled model.
+DETAILS = ("base_model", "base_sha256", "licence", "head", "training", "distillation")
 DAMAGED_SAFETENSORS = "it is a truncated or damaged safetensors file"
 
 _HEADER_START = 8  # bytes
@@ -113,3 +114,44 @@ def decode_contents(node: Any, tensors: Mapping[str, Any]) -> Any:
         case "name":
             return record_class(body)
     raise ValueError(f"{kind!r} is no kind of value")
+
+
+def metadata_of(family: str, tree: Any, origin: str, details: Mapping[str, str] | None) -> dict[str, str]:
+    """Return a file's metadata. `origin` is the model's name in the catalogue, or empty."""
+    contents = json.dumps(tree, separators=(",", ":"))
+    own = {"format": FORMAT, "version": str(VERSION), "family": family, "origin": origin, "contents": contents}
+    return own | dict(details or {})
+
+
+def encode_contents(contents: Any, tensor_type: type) -> tuple[Any, dict[str, Any]]:
+    """Return the JSON tree, and what it refers to by name: values of `tensor_type`, and bytes as NumPy's arrays."""
+    stored: dict[str, Any] = {}
+
+    def store(values: Any) -> str:
+        name = str(len(stored))
+        stored[name] = values
+        return name
+
+    def encode(value: Any) -> Any:
+        match value:
+            case None | bool() | int() | float() | str():
+                return value
+            case list():
+                return [encode(item) for item in value]
+            case tuple():
+                return {"tuple": encode(list(value))}
+            case dict():
+                return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+            case _ if isinstance(value, tensor_type):
+                return {"tensor": store(value)}
+            case np.generic() | np.ndarray():
+                return encode(value.tolist())
+            case bytes():
+                return {"bytes": store(np.frombuffer(value, np.uint8).copy())}
+            case Record():
+                return {"record": encode([value.origin, list(value.arguments), value.state])}
+            case type() if issubclass(value, Record):
+                return {"name": value.origin}
+        return {"name": str(value)}  # such as the device that the model was trained on
+
+    return encode(contents), stored

@@ -62,6 +62,7 @@ class ModelSource:
     is_module: bool = False  # a pickle that this driver made; otherwise a checkpoint, which is not trusted
     table: bytes | None = field(default=None, repr=False)  # of isolated atoms, as its file has it
     file: MappedFile | None = field(default=None, repr=False)  # of which `content` is a view, if it is mapped
+    members: tuple["ModelSource", ...] = field(default=(), repr=False)  # of a committee, whose content names them
 
     @cached_property
     def sha256(self) -> str:
@@ -79,7 +80,7 @@ class ModelSource:
 
     @cached_property
     def details(self) -> dict[str, str]:
-        """What a fine-tuned model's file records of its making. For any other model it is empty."""
+        """What a fine-tuned or a distilled model's file records of its making. For any other model it is empty."""
         header = {} if self.is_module else converted_header(self.content)
         return {name: header[name] for name in DETAILS if name in header}
 
@@ -113,6 +114,15 @@ class ModelSource:
         checkpoint = Checkpoint(self.name, fairchem.FAMILY, contents, was_converted, self.entry is not None)
         return Shipment(checkpoint, experts, _COPIES_OF_UMA * size)
 
+    @property
+    def shipments(self) -> list[Shipment]:
+        """One for each member of a committee, or else the model's own."""
+        return [model.shipment for model in self.members or [self]]
+
+    @property
+    def bytes_per_rank(self) -> int:
+        return sum(shipment.bytes_per_rank for shipment in self.shipments)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ModelSource) and self._identity == other._identity
 
@@ -125,7 +135,7 @@ class ModelSource:
         with reading(self.file):
             in_place = int(protocol) >= _FIRST_PROTOCOL_WITH_BUFFERS
             content = pickle.PickleBuffer(self.content) if in_place else bytes(self.content)
-        return ModelSource, (self.name, content, self.is_module, self.table)
+        return ModelSource, (self.name, content, self.is_module, self.table, None, self.members)
 
     def release(self) -> None:
         """Free the message that holds the bytes. A rank does so once it has read the file, before it builds on it."""
@@ -149,12 +159,18 @@ def _family_of(content: bytes | memoryview) -> str | None:
 
 
 def resolve_model(model: object) -> ModelSource:
-    """Return the bytes for a model's name, the path of a checkpoint, or a torch module. A name may start a download.
+    """Return the bytes for a model's name, the path of a checkpoint, a torch module, or a list of those.
+
+    A name may start a download.
 
     Raises:
         InputError: `model` is none of those.
         ModelError: The model cannot be found, recognised or pickled.
     """
+    if isinstance(model, ModelSource):
+        return model
+    if isinstance(model, list | tuple) and model and not any(isinstance(member, list | tuple) for member in model):
+        return _committee(tuple(map(resolve_model, model)))
     if isinstance(model, str | os.PathLike):
         source = _from_name_or_path(model)
         if source.entry is not None:
@@ -163,7 +179,16 @@ def resolve_model(model: object) -> ModelSource:
     torch = sys.modules.get("torch")  # a module can exist only if the caller has imported torch
     if torch is not None and isinstance(model, torch.nn.Module):
         return _from_module(model)
-    raise InputError(f"model must be a name, a path or a torch.nn.Module instance, but is {model!r:.80}")
+    raise InputError(
+        f"model must be a name, a path or a torch.nn.Module instance, or a list of such, but is {model!r:.80}"
+    )
+
+
+def _committee(members: tuple[ModelSource, ...]) -> ModelSource:
+    if len(members) == 1:
+        return members[0]
+    checksums = " ".join(member.sha256 for member in members)
+    return ModelSource(" + ".join(member.name for member in members), checksums.encode(), members=members)
 
 
 def nearest_names(text: str) -> str:

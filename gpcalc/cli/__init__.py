@@ -2,13 +2,14 @@
 
 Each command is a module with `add_arguments` and `execute`:
 
-- `evaluate` (which is `gpcalc run`), `relax`, `md`, `train`, `plot`, `bench`, `models` and `doctor`
+- `evaluate` (which is `gpcalc run`), `relax`, `md`, `train`, `distil`, `plot`, `bench`, `models` and `doctor`
 
 They share:
 
 - `options`: the options of the calculator, the input and the output
 - `structures`: reads the input through `gpcalc.formats`, and says what was read
 - `labels`: keeps the results that a file came with apart from the model's
+- `masses`: repartitions those of hydrogen
 - `writing`: writes structures in the format that a file's name implies
 
 `evaluate` also has:

@@ -45,6 +45,22 @@ def check_statistics(args: argparse.Namespace, atoms: Atoms) -> None:
         raise InputError(f"the constraint {constraint} needs ASE's integrator, which has no --heat-flux")
 
 
+def check_students(args: argparse.Namespace, atoms: Atoms) -> None:
+    """Refuse options about a student that do not fit each other."""
+    if args.inner_steps is not None and args.inner is None:
+        raise InputError("--inner-steps needs --inner")
+    if args.inner is not None and (args.teacher is not None or args.check_interval):
+        raise InputError("with --inner, --model is the teacher and checks every step: give no other")
+    if args.teacher is not None and not args.check_interval:
+        raise InputError("--teacher needs --check-interval")
+    is_compared = args.inner is not None or args.check_interval
+    if not is_compared and (args.difference_limit is not None or args.failed_frames is not None):
+        raise InputError("--difference-limit and --failed-frames need --inner or --check-interval")
+    constraint = constraint_for_ase(atoms)
+    if constraint and is_compared:
+        raise InputError(f"the constraint {constraint} needs ASE's integrator, which has no --inner and no checks")
+
+
 def constraint_for_ase(atoms: Atoms) -> str | None:
     """Return the name of a constraint that only ASE's integrators can keep, if the atoms have one."""
     return next((type(item).__name__ for item in atoms.constraints if type(item) not in KNOWN_CONSTRAINTS), None)
@@ -67,4 +83,10 @@ def on_ranks(args: argparse.Namespace, atoms: Atoms, ramp_steps: int) -> Dynamic
         rdf_interval=args.rdf_interval,
         rdf_cutoff=args.rdf_cutoff,
         heat_flux_interval=args.heat_flux,
+        inner=args.inner,
+        inner_steps=args.inner_steps,
+        check_interval=args.check_interval,
+        teacher=args.teacher,
+        difference_limit=args.difference_limit,
+        failed_frames=args.failed_frames,
     )

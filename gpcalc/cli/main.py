@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from threadpoolctl import threadpool_limits
 
-from gpcalc.cli import bench, doctor, evaluate, md, models, plot, relax, train
+from gpcalc.cli import bench, distil, doctor, evaluate, md, models, plot, relax, train
 from gpcalc.errors import GPCalcError
 from gpcalc.pool.launchers.attached import attach
 
@@ -19,11 +19,13 @@ _COMMANDS = {
     "relax": relax,
     "md": md,
     "train": train,
+    "distil": distil,
     "plot": plot,
     "bench": bench,
     "models": models,
     "doctor": doctor,
 }
+_ALIASES = {"distil": ["distill"]}
 
 _STATUS_OF_BAD_USAGE = 2  # as in argparse
 _STATUS_AFTER_CTRL_C = 130  # as in a shell
@@ -42,7 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gpcalc {version('gpcalc')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        command = commands.add_parser(
+            name, aliases=_ALIASES.get(name, []), help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
     return parser

@@ -11,7 +11,7 @@ import numpy as np
 from ase import Atoms
 from ase.md.md import MolecularDynamics
 
-from gpcalc.cli import ase_integrators, ensembles, options, starting, supercell, velocities
+from gpcalc.cli import ase_integrators, ensembles, masses, options, starting, supercell, velocities
 from gpcalc.cli.labels import labelled
 from gpcalc.cli.writing import write_structure
 from gpcalc.dynamics.dynamics import Dynamics
@@ -22,10 +22,12 @@ from gpcalc.runs.checkpoint import CHECKPOINT, Checkpoint
 from gpcalc.runs.directory import RunDirectory
 from gpcalc.runs.green_kubo import write_table
 from gpcalc.runs.integrators import ON_RANKS
+from gpcalc.runs.log import write_differences
 from gpcalc.runs.loop import run_until
 
 _FINAL = "final.extxyz"
 _FLUX_TABLE = "heat_flux.csv"
+_DIFFERENCES_TABLE = "force_differences.csv"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ensemble", choices=("nve", "nvt", "npt"), help="(default: nvt)")
     add("--temperature", type=options.not_negative, nargs="+", metavar="K", help=f"the target; {ramp}")
     add("--pressure", type=options.finite, nargs="+", metavar="GPA", help=f"for npt (default: 0); {ramp}")
-    add("--timestep", type=options.positive, metavar="FS", help="(default: 1)")
+    add("--timestep", type=options.positive, metavar="FS", help="(default: 1, or what suits a student)")
+    heavier = "give bonded hydrogen atoms this mass, at their partners' cost"
+    add("--hydrogen-mass", type=options.positive, metavar="U", help=heavier)
     add("--thermostat", choices=("langevin", "bussi", "nose-hoover"), help="for nvt (default: langevin)")
     add("--anisotropic", action="store_const", const=True, help="let npt change the cell's shape")
     add("--damping", type=options.positive, metavar="FS", help="the thermostat's time constant (default: 100)")
@@ -57,13 +61,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rdf-cutoff", type=options.positive, metavar="Å", help="how far those reach (default: 8)")
     add("--heat-flux", type=options.count, metavar="STEPS", help=between.format("heat flux, for the conductivity"))
     add("--checkpoint-seconds", type=options.not_negative, default=300.0, metavar="S", help="(default: 300)")
+
+    add = parser.add_argument_group("students", "small models that `gpcalc distil` has made").add_argument
+    add("--inner", metavar="FILE", help="a student for multiple time steps; --timestep is then the outer step")
+    add("--inner-steps", type=options.count_from_one, metavar="N", help="in each outer step (default: the student's)")
+    add("--check-interval", type=options.count, metavar="STEPS", help="between checks of a student that is the --model")
+    add("--teacher", metavar="MODEL", help="for those checks (default: the student's own, if that has a name)")
+    limit = "of an atom's force from the teacher's, before a warning (default: the range of the student's training)"
+    add("--difference-limit", type=options.positive, metavar="EV/Å", help=limit)
+    add("--failed-frames", metavar="FILE", help="an .xyz file, to which frames beyond that limit are added")
     options.add_calculator(parser)
 
 
 def execute(args: argparse.Namespace) -> None:
     """Start or resume the run in the output directory, and write its last structure once all steps are made."""
-    if args.model is not None and os.path.isfile(args.model):
-        args.model = os.path.abspath(args.model)  # a resume may come from another directory
+    for name in ("model", "inner", "teacher", "failed_frames"):  # a resume may come from another directory
+        given = getattr(args, name)
+        if given is not None and (name == "failed_frames" or os.path.isfile(given)):
+            setattr(args, name, os.path.abspath(given))
     if args.repeat is not None:
         args.repeat = supercell.along_each_vector(args.repeat)
     stored = Checkpoint.load(args.output) if args.resume else None
@@ -74,6 +89,10 @@ def execute(args: argparse.Namespace) -> None:
     vars(args).update(notes["options"])  # from here on, the defaults and the stored options are filled in
     ensembles.check_ensemble(args, atoms)
     ensembles.check_statistics(args, atoms)
+    ensembles.check_students(args, atoms)
+
+    if stored is None and args.hydrogen_mass is not None:
+        masses.repartition(atoms, args.hydrogen_mass)
 
     calc = options.calculator(args)
     if stored is None and args.repeat != supercell.ONCE:
@@ -115,11 +134,13 @@ def execute(args: argparse.Namespace) -> None:
         write_structure(args.output / _FINAL, labelled(atoms))
         if isinstance(dynamics, Dynamics) and args.heat_flux:
             write_table(args.output / _FLUX_TABLE, dynamics.get_heat_flux())
+        if isinstance(dynamics, Dynamics) and (args.inner or args.check_interval):
+            write_differences(args.output / _DIFFERENCES_TABLE, dynamics.get_force_differences(), dynamics.dt)
 
 
 def _remove_last_results(folder: Path) -> None:
     """Only a run that can go on takes away what an earlier end has left."""
-    for name in (_FINAL, _FLUX_TABLE):
+    for name in (_FINAL, _FLUX_TABLE, _DIFFERENCES_TABLE):
         (folder / name).unlink(missing_ok=True)
 
 

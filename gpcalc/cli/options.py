@@ -41,10 +41,14 @@ count = _number(int, "a whole number, 0 or more", lambda value: value >= 0)
 count_from_one = _number(int, "a whole number, 1 or more", lambda value: value >= 1)
 
 
-def add_calculator(parser: argparse.ArgumentParser) -> None:
+def add_calculator(parser: argparse.ArgumentParser, *, takes_committee: bool = False) -> None:
     """Declare the options that are passed on to `GPCalculator`. They default to None, so that its defaults hold."""
     group = parser.add_argument_group("calculator", "as the arguments of GPCalculator")
-    group.add_argument("-m", "--model", help="a name or a file (default: sevennet-0)")
+    model = "a name or a file (default: sevennet-0)"
+    if takes_committee:
+        group.add_argument("-m", "--model", action="append", help=f"{model}; give it several times for their mean")
+    else:
+        group.add_argument("-m", "--model", help=model)
     group.add_argument("--head", help="the head, modality or task of a model that has several")
     group.add_argument("--dispersion", metavar="FUNCTIONAL", help="add D3(BJ), such as pbe")
     group.add_argument("--dtype", choices=("float32", "float64"))

@@ -10,21 +10,25 @@ Whatever defines a run is kept in the notes of its checkpoints, as a dictionary:
 """
 
 import argparse
+import os
 import secrets
 from typing import Any, NamedTuple
 
 from ase import Atoms
 
+from gpcalc.catalogue.source import resolve_model
 from gpcalc.cli import options, other_run, supercell
 from gpcalc.cli.labels import drop_labels
 from gpcalc.cli.resuming import check_same_start, fingerprint
 from gpcalc.cli.structures import read_frame
 from gpcalc.errors import InputError
 from gpcalc.runs.checkpoint import Checkpoint
+from gpcalc.students.file import record_of
 
 # The options that define a run. Those that are not given a value here default to None.
 _DEFAULTS: dict[str, Any] = dict.fromkeys(("temperature", "pressure", "thermostat", "seed", "charge", "spin"))
 _DEFAULTS |= dict.fromkeys(options.PHYSICS)
+_DEFAULTS |= dict.fromkeys(("hydrogen_mass", "inner", "inner_steps", "teacher", "difference_limit", "failed_frames"))
 _DEFAULTS |= {
     "model": "sevennet-0",
     "dtype": "float32",
@@ -38,10 +42,13 @@ _DEFAULTS |= {
     "rdf_interval": 0,
     "rdf_cutoff": None,
     "heat_flux": 0,
+    "check_interval": 0,
     "repeat": supercell.ONCE,
 }
-# The model may have moved, or may need more trust from a later gpcalc. `md` compares its checksum instead.
-_MAY_CHANGE = ("model", "trust_checkpoint")
+# A model may have moved, or may need more trust from a later gpcalc. The checksums of those that move the atoms are
+# compared instead. The rest only watch.
+_MAY_CHANGE = ("model", "trust_checkpoint", "inner", "teacher", "difference_limit", "failed_frames")
+_LARGEST_STUDENT = 10**7  # bytes; a larger file is not read an extra time
 
 
 class Start(NamedTuple):
@@ -62,6 +69,7 @@ def from_file(args: argparse.Namespace) -> Start:
             message = f"{args.output} has no checkpoint, and {message}"
         raise InputError(message)
     atoms, defaults = _read_input(args)
+    defaults = defaults | _students_timestep(args, defaults)
 
     chosen = {}
     for name, default in defaults.items():
@@ -73,6 +81,20 @@ def from_file(args: argparse.Namespace) -> Start:
     notes = {"options": chosen, "steps": args.steps, "ramp_steps": args.steps, "start": fingerprint(atoms)}
     atoms.info |= {name: chosen[name] for name in ("charge", "spin") if chosen[name] is not None}
     return Start(atoms, notes)
+
+
+def _students_timestep(args: argparse.Namespace, defaults: dict[str, Any]) -> dict[str, float]:
+    """Return the time step that a student has been made with, or as the inner model its longest safe outer step."""
+    path = args.inner or args.model or defaults["model"]
+    if args.timestep is not None or not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_STUDENT:
+        return {}
+    record = record_of(resolve_model(path))
+    if not record:
+        return {}
+    steps = 1 if args.inner is None else args.inner_steps or record["safe_inner_steps"]
+    if steps is None:
+        raise InputError(f"no safe outer step was found for {path}: give --timestep or --inner-steps")
+    return {"timestep": steps * record["timestep_fs"]}
 
 
 def _read_input(args: argparse.Namespace) -> tuple[Atoms, dict[str, Any]]:

@@ -8,6 +8,7 @@ Used by the driver and the ranks alike:
     structure.py    The arrays that define a calculation, and the checks of them.
     lattice.py      The cell, in a form that makes skewed and partly open cells no special case.
     region.py       Which periodic images of which atoms lie in a box.
+    bonds.py        The close pairs, bonds and molecules of a whole structure.
 
 The driver's half of a rebuild:
     partition.py    Which rank owns which atoms.

@@ -5,5 +5,8 @@ arguments.py    the checks of its arguments
 cast.py         Cast: the masses and the constraints, read from the user's atoms
 course.py       Course: keeps the user's atoms and the ranks' last whole step the same
 variables.py    that step as the arrays of a checkpoint
+pairing.py      the checks of the arguments about a student and its teacher
+tutor.py        Tutor: a run's second model
+watch.py        Watch: keeps the differences between the two, and warns of them
 statistics.py   the displacements and the distribution functions that a run has recorded
 """

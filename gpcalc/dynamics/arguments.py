@@ -59,7 +59,7 @@ def checked_recipe(
         ensemble=ensemble,
         thermostat=thermostat,
         temperatures=_checked_temperatures(temperatures, ensemble, thermostat),
-        pressures=_targets("pressure_GPa", pressures),
+        pressures=targets("pressure_GPa", pressures),
         damping=positive("damping", damping),
         anisotropic=bool(anisotropic),
         seed=secrets.randbits(32) if seed is None else count("seed", seed),
@@ -94,7 +94,7 @@ def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
 
 
-def _targets(name: str, given: Any) -> tuple[float, ...]:
+def targets(name: str, given: Any) -> tuple[float, ...]:
     """Turn nothing, a number or a sequence of numbers into a tuple."""
     if given is None:
         return ()
@@ -106,7 +106,7 @@ def _targets(name: str, given: Any) -> tuple[float, ...]:
 
 
 def _checked_temperatures(given: Any, ensemble: str, thermostat: str | None) -> tuple[float, ...]:
-    temperatures = _targets("temperature_K", given)
+    temperatures = targets("temperature_K", given)
     if ensemble == "nve":
         if temperatures:
             raise InputError(

@@ -1,6 +1,7 @@
 """Molecular dynamics on the ranks, behind the interface of ASE's integrators."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,10 +12,11 @@ from ase import Atoms, units
 from ase.md.md import MolecularDynamics
 
 from gpcalc.calculator import engine_of, results_kept, store_results
-from gpcalc.dynamics import arguments
+from gpcalc.dynamics import arguments, pairing
 from gpcalc.dynamics.cast import Cast, calculator_of
 from gpcalc.dynamics.course import Course
-from gpcalc.dynamics.statistics import HeatFluxes, MeanSquaredDisplacements, RadialDistributions
+from gpcalc.dynamics.statistics import ForceDifferences, HeatFluxes, MeanSquaredDisplacements, RadialDistributions
+from gpcalc.dynamics.tutor import Tutor
 from gpcalc.dynamics.variables import from_variables, stored_choices, to_variables
 from gpcalc.errors import InputError
 from gpcalc.motion.integrator import bath_energy
@@ -41,7 +43,7 @@ class Dynamics(MolecularDynamics):
         atoms: They start with the momenta that they have, and move with their own masses. Their calculator must be a
             `GPCalculator`. Their constraints may be `FixAtoms`, `FixCartesian` and `FixCom`, and under `"npt"` only
             `FixCom`.
-        timestep: In ASE's units, such as `0.5 * ase.units.fs`.
+        timestep: In ASE's units, such as `0.5 * ase.units.fs`. With an `inner` model, it is the outer step.
         ensemble: `"nve"`, `"nvt"` or `"npt"`.
         temperature_K: The target of `"nvt"` and `"npt"`. Several values are joined by straight ramps of equal length.
         pressure_GPa: The target of `"npt"`, by default 0. It may be several values too.
@@ -54,6 +56,14 @@ class Dynamics(MolecularDynamics):
         rdf_interval: The steps between samples of the radial distribution functions, or 0 for none.
         rdf_cutoff: How far those reach: by default 8 Å, and at most 30 Å.
         heat_flux_interval: The steps between samples of the heat flux, or 0 for none.
+        inner: A student, or any other cheap model, for multiple time steps: what `GPCalculator` takes as its model, or
+            such a calculator. It drives the inner steps. The energy surface and all results stay those of `atoms.calc`.
+        inner_steps: How many of them make up a step. A student's file gives the default.
+        check_interval: For a run of a student alone: the steps between comparisons with its teacher, or 0 for none.
+        teacher: The model or the `GPCalculator` for those. By default it is the named model that the student records.
+        difference_limit: By how much the two models' forces on an atom may differ before a warning, in eV/Å. By
+            default it is the range that the student's file records.
+        failed_frames: An extended XYZ file, to which the frames that exceed that limit are added.
         trajectory: A file or an ASE trajectory to write frames to, as for ASE's integrators.
         logfile: A file for ASE's log of the energies, or `"-"` for standard output.
         loginterval: The steps between those frames and lines.
@@ -80,6 +90,12 @@ class Dynamics(MolecularDynamics):
         rdf_interval: int = 0,
         rdf_cutoff: float | None = None,
         heat_flux_interval: int = 0,
+        inner: Any = None,
+        inner_steps: int | None = None,
+        check_interval: int = 0,
+        teacher: Any = None,
+        difference_limit: float | None = None,
+        failed_frames: str | os.PathLike | None = None,
         trajectory: Any = None,
         logfile: Any = None,
         loginterval: int = 1,
@@ -102,8 +118,13 @@ class Dynamics(MolecularDynamics):
         )
         if not isinstance(atoms, Atoms):
             raise InputError(f"Dynamics takes ASE's Atoms, not a {type(atoms).__name__}")
+        self._tutor = Tutor(inner, teacher, check_interval, difference_limit, failed_frames)
+        inner_steps = pairing.checked_inner_steps(inner_steps, self._tutor.inner, self._recipe.timestep)
+        self._recipe = replace(self._recipe, has_inner=inner is not None, inner_steps=inner_steps)
         if atoms.calc is not None:  # it may also be set later
-            calculator_of(atoms)
+            calc = calculator_of(atoms)
+            if check_interval:
+                self._tutor.teacher_for(calc)
         Course.starting(atoms, self._recipe, step=0)  # refuses the atoms before any file is replaced
 
         self._given = {"seed": seed, "ramp_steps": ramp_steps}
@@ -212,7 +233,7 @@ class Dynamics(MolecularDynamics):
         """Observers may come and go in mid-run, so they are looked at anew after each stop."""
         now = self.nsteps
         distances = [self.max_steps - now]
-        for interval in [*intervals, *(observer[1] for observer in self.observers)]:
+        for interval in [*intervals, self._tutor.check_interval, *(observer[1] for observer in self.observers)]:
             if 0 < interval < math.inf:
                 # ASE takes any number. The whole multiples of a fraction are those of its numerator.
                 period, _ = float(interval).as_integer_ratio()
@@ -225,10 +246,18 @@ class Dynamics(MolecularDynamics):
         """Advance, and call the observers. No handler of signals stays in place while the generator is suspended."""
         with Interrupts(keep_handlers=True) as interrupts:
             self._advance(steps, deadline, interrupts)
+            self._check_if_due()
             self._tell_watchers(is_over=False)
             if calls_observers:
                 self._unobserved_step = None
                 self._call_due_observers()
+
+    def _check_if_due(self) -> None:
+        assert self._course is not None
+        tutor = self._tutor
+        step = self._course.point.common.step
+        if tutor.check_interval and self.nsteps % tutor.check_interval == 0 and step > tutor.watch.last_step:
+            tutor.check(self.atoms, step, self.nsteps - step, self.dt, self.get_conserved_energy())
 
     def _call_due_observers(self) -> None:
         """Call them by ASE's rule. Each finds the step's results, even if the one before has used the calculator."""
@@ -252,6 +281,9 @@ class Dynamics(MolecularDynamics):
         journey.step_offset = self.nsteps - first_step
         if self.watchers:
             journey.on_progress = lambda step, kinetic: self._tell(step + journey.step_offset, kinetic, is_over=False)
+        self._tutor.accompany(journey, atoms, course.recipe.timestep)
+        if self._course is not None and course.point is not self._course.point:
+            self._tutor.watch.forget_energies(first_step)
         self._course = course
         has_results = False
         try:
@@ -334,6 +366,25 @@ class Dynamics(MolecularDynamics):
             raise InputError("no heat flux has been recorded: give Dynamics a heat_flux_interval, and run it")
         return found
 
+    def get_force_differences(self) -> ForceDifferences:
+        """Return how much the student's forces have differed from the teacher's, at every step that compared them.
+
+        Raises:
+            InputError: If none has.
+        """
+        if self._tutor.watch.last_step < 0:
+            raise InputError(
+                "no forces have been compared: give Dynamics an inner model or a check_interval, and run it"
+            )
+        return ForceDifferences.from_rows(self._tutor.watch.rows())
+
+    def last_force_differences(self) -> ForceDifferences | None:
+        """Return those of the step that the atoms are at, if it has any. This serves the log, and is not public."""
+        watch = self._tutor.watch
+        if self._course is None or watch.last_step != self._course.point.common.step:
+            return None
+        return ForceDifferences.from_rows(watch.last_row()[None])
+
     def _tallies(self) -> dict[str, np.ndarray]:
         return {} if self._course is None else self._course.point.common.tallies
 
@@ -354,6 +405,7 @@ class Dynamics(MolecularDynamics):
             "rdf_interval": recipe.rdf_interval,
             "rdf_cutoff": recipe.rdf_cutoff if recipe.rdf_interval else None,
             "heat_flux_interval": recipe.heat_flux_interval,
+            "inner_steps": recipe.inner_steps,
         }
 
     # Checkpoints
@@ -361,14 +413,15 @@ class Dynamics(MolecularDynamics):
     def setup(self) -> dict[str, Any]:
         """Return, as data that JSON holds, what must be the same when a run is resumed."""
         cast = Cast.of(self.atoms, self._recipe, known=None if self._course is None else self._course.cast)
-        return self._description() | {"timestep": float(self.dt), "constraints": cast.constraints()}
+        own = {"timestep": float(self.dt), "constraints": cast.constraints()}
+        return self._description() | own | self._tutor.setup()
 
     def variables(self) -> dict[str, np.ndarray]:
         """Return all that is carried from step to step, but for the atoms' positions, momenta and cell.
 
         The arrays are shared, and must not be changed. Their names and shapes change as samples are taken.
         """
-        return to_variables(self._current())
+        return to_variables(self._current()) | self._tutor.variables()
 
     def set_variables(self, variables: Mapping[str, np.ndarray]) -> None:
         """Go on from what `variables` has returned. The atoms and `nsteps` must be as they were then.
@@ -384,5 +437,7 @@ class Dynamics(MolecularDynamics):
                 raise InputError(f"the run's ramp_steps was {ramp_steps}, not {self._given['ramp_steps']}")
             ramp_steps = self._given["ramp_steps"]
         recipe = replace(self._recipe, timestep=float(self.dt), seed=seed, ramp_steps=ramp_steps)
-        self._course = from_variables(variables, self.atoms, recipe)
+        course = from_variables(variables, self.atoms, recipe)
+        self._tutor.set_variables(variables)
+        self._course = course
         self._recipe = recipe

@@ -1,4 +1,4 @@
-"""What a run has recorded: mean squared displacements, radial distribution functions, and the heat flux."""
+"""What a run has recorded: mean squared displacements, distribution functions, heat flux, and differences of forces."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from ase import units
 from ase.data import chemical_symbols
 
-from gpcalc.motion import heat_flux
+from gpcalc.motion import differences, heat_flux
 from gpcalc.motion.displacements import lag_at
 
 
@@ -139,3 +139,26 @@ class HeatFluxes:
             temperatures=2 * rows[:, heat_flux.KINETIC_ENERGY] / (freedom * units.kB),
             volumes=rows[:, heat_flux.VOLUME],
         )
+
+
+@dataclass(frozen=True)
+class ForceDifferences:
+    """How much a student's forces have differed from its teacher's. Each attribute is `[comparisons]`.
+
+    Attributes:
+        steps: Those at which the two were compared.
+        rms: The root mean square over all components, in eV/Å.
+        largest: The length of the largest difference on any atom, in eV/Å.
+        conserved_energies: In eV.
+    """
+
+    steps: np.ndarray
+    rms: np.ndarray
+    largest: np.ndarray
+    conserved_energies: np.ndarray
+
+    @classmethod
+    def from_rows(cls, rows: np.ndarray) -> "ForceDifferences":
+        """Copy rows as `motion/differences.py` lays them out."""
+        columns = rows.T[[differences.RMS, differences.LARGEST, differences.CONSERVED_ENERGY]]
+        return cls(rows[:, differences.STEP].astype(int), *columns)

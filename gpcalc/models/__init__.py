@@ -13,5 +13,5 @@
 
 `sevennet/`, `mace/`, `nequix/` and `uma/` hold one family each. There, `checkpoint.py` has the reader that the table
 names, and `known.py` (for UMA, `options.py`) lists the parts of a file that the reader accounts for. `tuning.py` says
-what training changes.
+what training changes. `student/` reads the small models that gpcalc makes itself.
 """

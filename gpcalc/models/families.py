@@ -27,6 +27,9 @@ from gpcalc.models.reading import ReaderOptions
 from gpcalc.models.sevennet.checkpoint import build_sevennet, sevennet_contents
 from gpcalc.models.sevennet.known import unknown_options as unknown_sevennet_options
 from gpcalc.models.sevennet.tuning import sevennet_parameters, shift_sevennet, write_sevennet
+from gpcalc.models.student.checkpoint import build_student
+from gpcalc.models.student.checkpoint import unknown_parts as unknown_student_parts
+from gpcalc.models.student.tuning import shift_student, student_parameters
 from gpcalc.models.uma.checkpoint import build_uma, uma_contents
 from gpcalc.models.uma.options import unknown_options as unknown_uma_options
 
@@ -56,7 +59,8 @@ class Family(NamedTuple):
     Attributes:
         title: What error messages call the family.
         read_contents: Turns the file's bytes into inert data. It runs no code from the file. It keeps no view of the
-            bytes either, since a rank frees them before the network is built.
+            bytes either, since a rank frees them before the network is built. It is None for a family that exists
+            only in gpcalc's own format.
         build_network: Turns the contents into a module that keeps the model contract, for the head that was asked for.
         unknown_parts: Names the options or modules in the contents that the reader does not know. Any of them might
             change the energy, so a file that has some is refused.
@@ -64,7 +68,7 @@ class Family(NamedTuple):
     """
 
     title: str
-    read_contents: Callable[[bytes | memoryview, ReaderOptions], Any]
+    read_contents: Callable[[bytes | memoryview, ReaderOptions], Any] | None
     build_network: Callable[[Any, ReaderOptions], nn.Module]
     unknown_parts: Callable[[Any], list[str]]
     tuning: Tuning | None = None
@@ -84,4 +88,7 @@ FAMILIES = {
         "Nequix", nequix_contents, build_nequix, unknown_nequix_options, Tuning(nequix_parameters, shift_nequix, 1e-3)
     ),
     "uma": Family("fairchem", uma_contents, build_uma, unknown_uma_options),
+    "student": Family(
+        "student", None, build_student, unknown_student_parts, Tuning(student_parameters, shift_student, 4e-3)
+    ),
 }

@@ -67,8 +67,10 @@ def read_checkpoint(source: ModelSource, options: ReaderOptions) -> Checkpoint:
         if key not in FAMILIES:
             raise ModelError(f"its family, {key}, is unknown to this gpcalc: upgrade it")
     else:
+        read_contents = FAMILIES[key].read_contents
+        assert read_contents is not None, "such a family has no file type"
         with explaining_errors(FAMILIES[key].title):
-            contents = FAMILIES[key].read_contents(source.content, options)
+            contents = read_contents(source.content, options)
     if source.table is not None:
         contents[isolated_atoms.KEY] = isolated_atoms.parse_table(source.table)
     return Checkpoint(source.name, key, contents, was_converted, is_in_catalogue=source.entry is not None)

@@ -20,5 +20,6 @@ Recording:
     records.py        Recorder: takes the samples that are due at a step.
     displacements.py  Mean squared displacements.
     distributions.py  Radial distribution functions.
+    differences.py    How much a student's forces differ from its teacher's.
     heat_flux.py      Samples of the heat flux.
 """

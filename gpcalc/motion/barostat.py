@@ -19,7 +19,7 @@ _TINY = 1e-300
 
 
 class Flow(NamedTuple):
-    """What the cell's motion does during one step. All matrices are [3, 3], and close to the identity.
+    """What the cell's motion does during one inner step. All matrices are [3, 3], and close to the identity.
 
     Half a kick turns momenta into `momenta @ on_momenta + half_kick @ on_kick`, and the drift turns positions into
     `positions @ on_positions + move @ on_move`.
@@ -37,6 +37,7 @@ class Barostat:
 
     def __init__(self, recipe: Recipe, freedom: int) -> None:
         self._timestep = recipe.timestep
+        self._inner_timestep = recipe.inner_timestep
         self._anisotropic = recipe.anisotropic
         self._freedom = freedom
         damping = _SLOWNESS * recipe.damping
@@ -70,7 +71,7 @@ class Barostat:
         bath.cell_momentum = bath.cell_momentum + self._timestep / 2 * force
 
     def flow(self, bath: Bath) -> Flow:
-        """Solve the equations of motion of one step, during which the cell's momentum is constant."""
+        """Solve the equations of motion of one inner step, during which the cell's momentum is constant."""
         assert bath.cell_momentum is not None
         rates = bath.cell_momentum / (self._mass_per_thermal_energy * bath.thermal_energy)
         if self._anisotropic:
@@ -78,7 +79,7 @@ class Barostat:
         else:
             principal_rates = rates.diagonal()
             axes = _IDENTITY
-        strains = (self._timestep * principal_rates).tolist()
+        strains = (self._inner_timestep * principal_rates).tolist()
         from_volume = sum(strains) / self._freedom
         slowings = [-(strain + from_volume) / 2 for strain in strains]
 

@@ -10,6 +10,10 @@
 So the ranks meet only once in a step. They must also agree, before the next forces, whether their neighbour lists still
 hold. `measure` therefore looks ahead to where the next drift will take each atom, and `finish` and `depart` add a bound
 on what the thermostat and the barostat can change about that.
+
+Multiple time steps (reversible RESPA: Tuckerman, Berne and Martyna, J. Chem. Phys. 97, 1990) are the same step, with
+kicks and drifts as short as an inner step. `pass_by` comes between `depart` and `arrive`, once for each further inner
+step. The thermostat and the barostat act only around the whole.
 """
 
 import math
@@ -85,7 +89,7 @@ class Integrator:
         self._recipe = recipe
         self._system = system
         self._has_ramp = recipe.has_ramp
-        self._timestep = recipe.timestep
+        self._timestep = recipe.inner_timestep
         freedom = system.freedom
         self._chain = NoseHooverChain(freedom, freedom, recipe.damping) if recipe.has_chain else None
         self._bussi = Bussi(recipe, freedom) if recipe.thermostat == "bussi" else None
@@ -94,8 +98,8 @@ class Integrator:
 
         # These are all [owned, 3], because NumPy broadcasts slowly along an axis of three. Fixed coordinates have zero.
         self._free = bodies.free
-        self._kick_per_force = recipe.timestep / 2 * bodies.free
-        self._move_per_momentum = recipe.timestep / bodies.masses[:, None] * bodies.free
+        self._kick_per_force = self._timestep / 2 * bodies.free
+        self._move_per_momentum = self._timestep / bodies.masses[:, None] * bodies.free
         self._free_masses = bodies.masses[:, None] * bodies.free
         self._per_free_mass = 1 / np.where(system.free_masses > 0, system.free_masses, np.inf)  # [3]
 
@@ -154,13 +158,48 @@ class Integrator:
         """Return the momentum that the forces give the free coordinates in half a step."""
         return forces * self._kick_per_force
 
-    def arrive(self, flight: Flight, half_kick: np.ndarray) -> None:
-        """Give the momenta what the new forces and the noise add."""
-        if flight.flow is None:
+    def pass_by(self, flight: Flight, forces: np.ndarray) -> np.ndarray:
+        """End one inner step with these forces and begin the next. Return how far each atom drifts in that."""
+        half_kick = self.half_kick(forces)
+        self._kick(flight, half_kick)
+        self._kick(flight, half_kick)
+        move = flight.momenta * self._move_per_momentum
+        if flight.flow is not None:
+            move = transform(move, flight.flow.on_move)
+            flight.positions = transform(flight.positions, flight.flow.on_positions)
+            flight.cell = flight.cell @ flight.flow.on_positions
+        self._shift(flight, move)
+        return move
+
+    def hold_centre(self, flight: Flight, total_momentum: np.ndarray) -> float:
+        """After `pass_by`, take back the motion of a fixed centre of mass. Return how far that moves any atom."""
+        if not self._system.fixes_centre:
+            return 0.0
+        velocity = total_momentum * self._per_free_mass
+        flight.momenta -= self._free_masses * velocity
+        shift = -self._timestep * velocity
+        if flight.flow is not None:
+            shift = shift @ flight.flow.on_move
+        self._shift(flight, self._free * shift)
+        return math.hypot(*shift)
+
+    @staticmethod
+    def _shift(flight: Flight, move: np.ndarray) -> None:
+        """Make new arrays, since neighbour lists may have been built at the old positions."""
+        flight.positions = flight.positions + move
+        flight.move = move if flight.move is None else flight.move + move
+
+    @staticmethod
+    def _kick(flight: Flight, half_kick: np.ndarray) -> None:
+        flow = flight.flow
+        if flow is None:
             flight.momenta += half_kick
         else:
-            flow = flight.flow
             flight.momenta = transform(flight.momenta, flow.on_momenta) + transform(half_kick, flow.on_kick)
+
+    def arrive(self, flight: Flight, half_kick: np.ndarray) -> None:
+        """Give the momenta what the new forces and the noise add."""
+        self._kick(flight, half_kick)
         if self._langevin is not None:
             flight.kinetic_before_noise = self._kinetic(flight.momenta)
             self._langevin.act(flight.momenta, flight.bath.thermal_energy, flight.step)
@@ -259,7 +298,8 @@ class Integrator:
     def _let_chain_act(self, bath: Bath, kinetic: float) -> float:
         """Move the atoms' chain on by half a step, and return the factor for their momenta."""
         assert self._chain is not None
-        bath.chain, scale, heat = self._chain.act(bath.chain, kinetic, bath.thermal_energy, self._timestep / 2)
+        half_step = self._recipe.timestep / 2
+        bath.chain, scale, heat = self._chain.act(bath.chain, kinetic, bath.thermal_energy, half_step)
         bath.heat += heat
         explosion.check_bath(kinetic * scale * scale, [bath.heat, *bath.chain, *bath.cell_chain])
         return scale

@@ -22,6 +22,13 @@ class Recipe:
     rdf_interval: int
     rdf_cutoff: float  # Å
     heat_flux_interval: int = 0
+    has_inner: bool = False  # whether a second model drives inner steps
+    inner_steps: int = 1  # in each step
+
+    @property
+    def inner_timestep(self) -> float:
+        """The time between two kicks of the forces."""
+        return self.timestep / self.inner_steps
 
     @property
     def has_ramp(self) -> bool:

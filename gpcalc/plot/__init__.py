@@ -7,6 +7,7 @@ Each function returns a matplotlib figure. A notebook shows it by itself, and a 
 - `log_panels`: their panels that show the log
 - `statistics_panels`: their panels that show displacements, distribution functions and the conductivity
 - `training`: the learning curve and the parity plots of a fine-tune
+- `distillation`: the picture in a student's report
 """
 
 from gpcalc.plot.ranks import domains, timings

@@ -66,6 +66,7 @@ class MemoryBudget:
         self._granted_bytes = 0.0  # the most that a step has been allowed so far
         self._granted_for_hessians = 0.0
         self._granted_for_flux = 0.0
+        self._granted_for_two = 0.0
         self.sizes = Sizes(0, 0, 0)  # of the lists that the ranks hold; the rebuild job sets it
 
         gpus = [ready.gpu for ready in readies if ready.gpu is not None]
@@ -94,6 +95,13 @@ class MemoryBudget:
         if sum(needs) > self._granted_for_flux:
             self._require(needs, f"the heat flux of {self.sizes.atoms:,} atoms needs about", self._savings)
             self._granted_for_flux = sum(needs)
+
+    def check_with_inner(self, inner: BytesPer) -> None:
+        """The same for a step with an inner model, whose lists are taken to be as large as the outer one's."""
+        needs = self._needs(BytesPer(*map(sum, zip(self._ready.step_bytes, inner, strict=True))), self.sizes)
+        if sum(needs) > self._granted_for_two:
+            self._require(needs, f"{self.sizes.atoms:,} atoms with two models need about", self._savings)
+            self._granted_for_two = sum(needs)
 
     def check_hessian(self, result_bytes: int) -> None:
         """The same for their Hessian products, together with the driver's `result_bytes`."""

@@ -1,11 +1,13 @@
 """The driver's side of one pool's life: what its ranks hold, and the one way to ask them for something."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from gpcalc.catalogue.experts import Experts
+from gpcalc.catalogue.source import Shipment
 from gpcalc.domain.layout import Layout
 from gpcalc.errors import warn
 from gpcalc.motion.recipe import Recipe
@@ -14,8 +16,24 @@ from gpcalc.pool.point import Point
 from gpcalc.pool.report import Report, record_costs
 from gpcalc.pool.round import Round
 from gpcalc.pool.supervisor import MakeRound, Pool
-from gpcalc.protocol.messages import Ready, Refused, Reply, Trainable
+from gpcalc.protocol.messages import Member, Ready, Refused, Reply, Trainable
 from gpcalc.protocol.settings import Settings
+
+
+@dataclass
+class Mixture:
+    """One model's experts, and how the ranks hold them merged. The merge job sets the last two."""
+
+    member: Member
+    experts: Experts
+    merged_for: bytes = b""  # the pickled composition and info
+    shares: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+
+def mixtures_of(shipments: Sequence[Shipment], is_inner: bool) -> list[Mixture]:
+    """Return one for each of these models that has experts."""
+    experts = [shipment.experts for shipment in shipments]
+    return [Mixture(Member(is_inner, index), own) for index, own in enumerate(experts) if own is not None]
 
 
 class Client:
@@ -25,9 +43,9 @@ class Client:
         pool: The running ranks.
         settings: The calculator's arguments.
         report: The engine's report, which outlives the pool.
-        experts: Those of the model, if it has any.
-        merged_for: The pickled composition and info for which the ranks hold them merged. The merge job sets it.
-        merged_shares: The shares with which it merged them.
+        mixtures: Those of the model, if it has any.
+        inner: The inner model of dynamics that the ranks hold, and what they said about it. The inner job sets it.
+        inner_mixtures: That model's.
         ready: What the ranks said about the model. The start job sets it.
         budget: How much fits in the ranks' memory. The start job sets it.
         layout: The layout whose neighbour lists the ranks hold, if any. The rebuild job sets it.
@@ -38,13 +56,13 @@ class Client:
     ready: Ready
     budget: MemoryBudget
 
-    def __init__(self, pool: Pool, settings: Settings, report: Report, experts: Experts | None) -> None:
+    def __init__(self, pool: Pool, settings: Settings, report: Report, mixtures: list[Mixture]) -> None:
         self.pool = pool
         self.settings = settings
         self.report = report
-        self.experts = experts
-        self.merged_for = b""
-        self.merged_shares = np.empty(0)
+        self.mixtures = mixtures
+        self.inner: tuple[tuple, Ready] | None = None
+        self.inner_mixtures: list[Mixture] = []
         self.layout: Layout | None = None
         self.moving: tuple[Point, Recipe, dict[str, Any]] | None = None
         self.trainable: Trainable | None = None

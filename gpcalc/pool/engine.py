@@ -41,7 +41,7 @@ class Engine:
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         self.source = source
         self.settings = settings
-        self._launcher = launcher_for(settings, source.shipment.bytes_per_rank)
+        self._launcher = launcher_for(settings, source.bytes_per_rank)
         self._client: Client | None = None
         self.report = Report(source.name)
         self.report.take_shape(self._launcher.shape)

@@ -11,6 +11,7 @@ job, and decides what the reply's body is:
     step      Step              Stepped
     hessian   HessianProducts   an array
               Neighbours        an array
+    inner     LoadInner         Ready
     advance   Place             Rebuilt
               Advance           Advanced
     learn     BeginTraining     Trainable
@@ -33,6 +34,7 @@ from gpcalc.catalogue.source import Checkpoint, ModelSource
 from gpcalc.domain.lattice import Lattice
 from gpcalc.errors import GPCalcError
 from gpcalc.learning.examples import Example, Values, Weights
+from gpcalc.motion.differences import Alarm
 from gpcalc.motion.explosion import Explosion
 from gpcalc.motion.recipe import Recipe
 from gpcalc.motion.state import Common
@@ -64,6 +66,13 @@ class ClosePair(NamedTuple):
     second: int
 
 
+class Member(NamedTuple):
+    """Which of a rank's models is meant."""
+
+    is_inner: bool
+    place: int  # in a committee
+
+
 class Saving(NamedTuple):
     """How often the ranks send a `Reached` on their way: every so many steps, within two bounds on the time."""
 
@@ -80,7 +89,7 @@ class Start:
     ranks: int  # how many the pool has
     threads: int
     device: str  # as torch names it on the rank's host
-    source: ModelSource | Checkpoint
+    sources: Sequence[ModelSource | Checkpoint]  # only a committee has several
     settings: Settings
     mailboxes: Sequence[Mailbox] = ()  # without them, all-to-alls go through the process group
 
@@ -122,6 +131,7 @@ class Rebuilt:
 class Route:
     """Asks for the shares that a model's experts have in a structure."""
 
+    member: Member
     composition: dict[int, int]  # as in Rebuild
     info: dict[str, Any]  # as in Step
 
@@ -130,6 +140,7 @@ class Route:
 class Merge:
     """Gives a rank the weights of each mixture of experts, merged with these shares."""
 
+    member: Member
     shares: np.ndarray
     weights: dict[str, np.ndarray]
 
@@ -178,6 +189,16 @@ class HessianProducts:
 
 
 @dataclass
+class LoadInner:
+    """Asks a rank to load the inner model of dynamics. The last three are as in Settings."""
+
+    sources: Sequence[ModelSource | Checkpoint]  # as in Start
+    head: str | None
+    dispersion: str | dict[str, Any] | None
+    trust_checkpoint: bool
+
+
+@dataclass
 class Place:
     """Gives a rank the atoms that it moves from here on, at a whole step, and asks it to build their lists."""
 
@@ -197,6 +218,7 @@ class Advance:
     saving: Saving
     wants_progress: bool
     info: dict[str, Any]  # as in Step
+    alarm: Alarm | None = None  # it also ends at a step whose two models differ so much
 
 
 @dataclass
@@ -207,6 +229,7 @@ class Reached:
     arrays: dict[str, np.ndarray | None]  # None for one that has not changed since the last Place or Reached
     close_pair: ClosePair | None  # the closest since then
     flux_rows: np.ndarray | None = None  # the samples of the heat flux since then; only from rank 0
+    difference_rows: np.ndarray | None = None  # the same for the differences between the outer and the inner forces
 
 
 @dataclass
@@ -219,6 +242,7 @@ class Advanced:
     results: Stepped | None = None
     sizes: Rebuilt | None = None
     explosion: Explosion | None = None
+    differences: np.ndarray | None = None  # [owned], eV/Å: their lengths at the last step, if there is an inner model
 
 
 @dataclass

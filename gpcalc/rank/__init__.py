@@ -9,6 +9,7 @@ A request from the driver passes through these, from the outside in:
     evaluator.py     Evaluator: adds up a list of terms over one graph
     terms.py         Term, a part of the energy: ModelTerm for a model, and D3Term for dispersion
     planned_term.py  PlannedTerm: a built-in network, whose steps replay a plan
+    scaled_term.py   ScaledTerm: a member of a committee
     plans.py         Plans: keeps a network's plan for the current neighbour list
     differences.py   ForceDifferences: Hessian products on the fused kernels
     plain_flux.py    the heat flux under autograd
@@ -16,6 +17,7 @@ A request from the driver passes through these, from the outside in:
 Dynamics puts a loop around the evaluator:
 
     stepper.py       Stepper: makes whole steps, and rebuilds the neighbour lists when they are spent
+    inner_steps.py   InnerSteps: the inner model's part in multiple time steps
     company.py       Company: the sums that the ranks take together meanwhile
 
 Training has its own passes:

@@ -24,15 +24,16 @@ class RankState:
         store: Where the ranks exchange their addresses. It must live as long as the process groups do.
         link: The connection to the other ranks. Until the start job has joined them, the rank is alone.
         settings: The calculator's arguments, which the start job sets.
-        model: The torch module, which the start job sets.
+        models: The torch modules, which the start job sets. Only a committee has several.
         evaluator: The terms and the current neighbour list, which the start job sets.
+        inner, inner_models: The same two for the inner model of dynamics, once the inner job has loaded one.
         stepper: The atoms that this rank moves, once the advance job has placed some.
         known_to_driver: Their arrays, as the driver has last sent or received them.
         trainer: What the learn job needs, once it has begun.
     """
 
     settings: Settings
-    model: Any
+    models: list[Any]
     evaluator: Evaluator
 
     def __init__(self, driver: DriverLine, meter: Meter) -> None:
@@ -42,6 +43,8 @@ class RankState:
         self.link = Link(None, meter)
         self._peak_memory = 0
         self._signs_of_growth = (-1, -1, -1)
+        self.inner: Evaluator | None = None
+        self.inner_models: list[Any] = []
         self.stepper: Stepper | None = None
         self.known_to_driver: dict[str, np.ndarray] = {}
         self.trainer: Trainer | None = None

@@ -21,6 +21,7 @@ from gpcalc.protocol.messages import ClosePair, Place
 from gpcalc.rank.company import Company
 from gpcalc.rank.contacts import closest_implausible_pair
 from gpcalc.rank.evaluator import Evaluator, Totals
+from gpcalc.rank.inner_steps import InnerSteps
 from gpcalc.rank.refusal import Refusal
 
 
@@ -53,11 +54,14 @@ class Stepper:
         totals: The results of the last evaluation, until the caller clears them.
         close_pair: The closest implausible pair that this rank has seen, until the caller clears it.
         flux_rows: The samples of the heat flux, until the caller clears them. They are too many to keep here.
+        inner: The inner model's part, if the recipe has one.
         evaluations: How many there have been, until the caller clears it.
         rebuilds: The same for the rebuilds after the first.
     """
 
-    def __init__(self, place: Place, evaluator: Evaluator, skin: float, company: Company) -> None:
+    def __init__(
+        self, place: Place, evaluator: Evaluator, inner: Evaluator | None, skin: float, company: Company
+    ) -> None:
         """Take over the atoms, and build their neighbour lists.
 
         Raises:
@@ -76,6 +80,13 @@ class Stepper:
         self._skin = skin
         self._company = company
         self._integrator = Integrator(place.recipe, place.system, place.bodies)
+        self._inner_steps = place.recipe.inner_steps
+        self._evaluators = [evaluator]
+        self.inner: InnerSteps | None = None
+        if inner is not None:
+            self._evaluators.append(inner)
+            self.inner = InnerSteps(inner, self._inner_steps, self._integrator, place.bodies, company)
+        self._cutoff = max(own.cutoff for own in self._evaluators)
         self._recorder = Recorder(place.recipe, place.system, place.bodies, company.find_sites, company.add_up)
         self._first_lists = self._choose_first_lists(place)
         self._rebuild(self._first_lists)
@@ -121,9 +132,11 @@ class Stepper:
         except OverflowError:
             raise Explosion(explosion.RUNAWAY_BATH) from None
 
-        lists = last.lists
-        if not lists.hold(flight.farthest, flight.cell):
-            lists = self._renew_lists(flight, lists)
+        lists = self._lists_for(flight, last.lists)
+        for _ in range(self._inner_steps - 1):
+            assert self.inner is not None
+            self.inner.pass_by(flight, lists, info)
+            lists = self._lists_for(flight, lists)
         state, balance, granted = self._complete(flight, lists, last.balance, info, wish)
 
         stride = state.sums.stride
@@ -144,6 +157,8 @@ class Stepper:
             assert totals.heat_flux is not None
             measured = state.step, state.cell, velocities, totals.energies, totals.heat_flux
             self.flux_rows.append(heat_flux.sample(*measured, self._system, self._bodies, self._company.add_up))
+        if self.inner is not None:
+            self.inner.record(whole.state, self._system.atoms)
         self.whole = whole
 
     def _complete(
@@ -154,7 +169,8 @@ class Stepper:
         totals = self.totals = self._evaluator.evaluate(flight.positions, flight.cell, info)
         self.evaluations += 1
         pair = closest_implausible_pair(self._evaluator.subdomain, totals.edges)
-        half_kick = integrator.half_kick(totals.forces)
+        forces = totals.forces if self.inner is None else self.inner.forces_at_outer_step(flight, totals.forces, info)
+        half_kick = integrator.half_kick(forces)
         if flight.move is not None:
             integrator.arrive(flight, half_kick)
         potential = float(totals.energies.sum())
@@ -170,7 +186,7 @@ class Stepper:
             blamed = [pair.first, pair.second] if pair is not None and is_on_top else []
             raise Explosion(f"{{atoms}} are on top of each other, less than {explosion.ON_TOP} Å apart", blamed)
         if not (math.isfinite(reading.added[0]) and math.isfinite(reading.largest[2])):
-            raise explosion.not_finite(self._bodies.ids, totals.energies, totals.forces)
+            raise explosion.not_finite(self._bodies.ids, totals.energies, forces)
         if not reading.stride < explosion.ABSURD_MOVE:
             raise self._too_fast()
         if pair is not None:
@@ -219,15 +235,17 @@ class Stepper:
 
     def _lists_at(self, positions: np.ndarray, cell: np.ndarray, lattice: Lattice | None = None) -> Lists:
         lattice = lattice or Lattice.from_cell(cell, self._system.pbc)
-        return Lists(positions, cell, lattice, self._evaluator.cutoff, self._skin)
+        return Lists(positions, cell, lattice, self._cutoff, self._skin)
 
-    def _renew_lists(self, flight: Flight, old: Lists) -> Lists:
-        """Rebuild in mid-run, where a structure that is refused has exploded."""
+    def _lists_for(self, flight: Flight, old: Lists) -> Lists:
+        """Return the old lists if they hold, and else rebuild. In mid-run, a structure that is refused has exploded."""
+        if old.hold(flight.farthest, flight.cell):
+            return old
         has_same_cell = flight.cell is old.cell
         lists = self._lists_at(flight.positions, flight.cell, old.lattice if has_same_cell else None)
         try:
             if not has_same_cell:
-                check_density(self._system.atoms, lists.lattice.basis, np.empty(0), self._evaluator.cutoff)
+                check_density(self._system.atoms, lists.lattice.basis, np.empty(0), self._cutoff)
             self._rebuild(lists)
         except InputError as error:
             raise Explosion(f"the cell has collapsed: {_without_advice(error)}") from None
@@ -242,7 +260,8 @@ class Stepper:
         lattice = lists.lattice
         origin = emptiest_origin(lattice, lattice.fractional(lists.positions))
         bodies = self._bodies
-        self._evaluator.rebuild(bodies.ids, bodies.numbers, lists.positions, lattice, origin, self._system.composition)
+        for evaluator in self._evaluators:
+            evaluator.rebuild(bodies.ids, bodies.numbers, lists.positions, lattice, origin, self._system.composition)
 
 
 def _without_advice(error: Exception) -> str:

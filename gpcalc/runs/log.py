@@ -1,9 +1,15 @@
 """The columns of log.csv, and the numbers that go into a row."""
 
+from pathlib import Path
+
+import numpy as np
 from ase import Atoms, units
 from ase.md.md import MolecularDynamics
 
+from gpcalc.dynamics.dynamics import Dynamics
+from gpcalc.dynamics.statistics import ForceDifferences
 from gpcalc.runs import physics
+from gpcalc.runtime.files import replacing
 
 PICOSECOND = 1000 * units.fs
 
@@ -24,6 +30,7 @@ FIRST_COLUMNS = (
     "density_g_cm3",
 )
 COLUMNS = (*FIRST_COLUMNS, "conserved_eV", *STRESS_COLUMNS, *LENGTH_COLUMNS, *ANGLE_COLUMNS, "wall_time_s")
+DIFFERENCE_COLUMNS = ("force_difference_rms_eV_A", "force_difference_max_eV_A")  # only if two models are compared
 
 
 def row_of(dynamics: MolecularDynamics, wall_seconds: float) -> dict[str, float]:
@@ -36,7 +43,18 @@ def row_of(dynamics: MolecularDynamics, wall_seconds: float) -> dict[str, float]
     conserved = physics.conserved_energy(dynamics)
     if conserved is not None:
         row["conserved_eV"] = conserved
+    found = dynamics.last_force_differences() if isinstance(dynamics, Dynamics) else None
+    if found is not None:
+        row.update(zip(DIFFERENCE_COLUMNS, (found.rms[0], found.largest[0]), strict=True))
     return row | quantities_of(dynamics.atoms)
+
+
+def write_differences(path: Path, found: ForceDifferences, timestep: float) -> None:
+    """Write a table with a row for every comparison of two models, where the log has only some."""
+    titles = ["step", "time_ps", *DIFFERENCE_COLUMNS, "conserved_eV"]
+    columns = [found.steps, found.steps * timestep / PICOSECOND, found.rms, found.largest, found.conserved_energies]
+    with replacing(path) as partial:
+        np.savetxt(partial, np.column_stack(columns), fmt="%.12g", delimiter=",", header=",".join(titles), comments="")
 
 
 def quantities_of(atoms: Atoms) -> dict[str, float]:

@@ -1,18 +1,15 @@
-"""The state of a fit between two steps, and its file: NumPy arrays and a JSON header in an .npz, with no pickle."""
+"""The state of a fit between two steps, and its file."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpcalc.errors import InputError
 from gpcalc.learning.optimiser import Optimiser
-from gpcalc.runtime.files import replacing
+from gpcalc.training.job import CheckpointFormat
 from gpcalc.training.scores import Scores
 
-_FORMAT = "gpcalc training"
-_VERSION = 1
+_FORMAT = CheckpointFormat("gpcalc training", version=1)
 
 
 class State(NamedTuple):
@@ -33,11 +30,9 @@ class State(NamedTuple):
 
 def save(path: Path, state: State, identity: dict[str, Any]) -> None:
     """Replace the checkpoint atomically. `identity` is all that must be the same for a fit to go on from it."""
-    header = json.dumps({"format": _FORMAT, "version": _VERSION, "identity": identity})
     arrays = state._asdict()
-    arrays |= arrays.pop("optimiser")._asdict() | {"header": np.frombuffer(header.encode(), np.uint8)}
-    with replacing(path) as partial:
-        np.savez(partial, **arrays)
+    optimiser = arrays.pop("optimiser")
+    _FORMAT.save(path, arrays | optimiser._asdict(), identity)
 
 
 def load(path: Path, identity: dict[str, Any]) -> State:
@@ -46,21 +41,9 @@ def load(path: Path, identity: dict[str, Any]) -> State:
     Raises:
         InputError: If the file is damaged, or belongs to another fit.
     """
-    remedy = "delete it, or pass --overwrite (overwrite=True), to start afresh"
-    try:
-        with path.open("rb") as file:
-            arrays = dict(np.load(file, allow_pickle=False))
-        header = json.loads(arrays.pop("header").tobytes())
-        if (header["format"], header["version"]) != (_FORMAT, _VERSION):
-            raise InputError(f"{path} is {header['format']!r} version {header['version']}: upgrade gpcalc")
+
+    def read(arrays: dict[str, np.ndarray]) -> State:
         optimiser = Optimiser(int(arrays.pop("step")), *(arrays.pop(name) for name in Optimiser._fields[1:]))
-        state = State(optimiser, **arrays)
-        stored = header["identity"]
-    except InputError:
-        raise
-    except Exception as error:  # damaged bytes can fail in any way
-        raise InputError(f"{path} is damaged: {remedy}") from error
-    changed = [name for name, value in json.loads(json.dumps(identity)).items() if stored.get(name) != value]
-    if changed:
-        raise InputError(f"{path} is from a fit that differs in its {changed[0].replace('_', ' ')}: {remedy}")
-    return state
+        return State(optimiser, **arrays)
+
+    return _FORMAT.load(path, identity, read)

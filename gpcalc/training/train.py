@@ -1,19 +1,17 @@
 """Fine-tune a model on the user's data."""
 
-import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 from ase.data import chemical_symbols
 
-from gpcalc.calculator import GPCalculator, engine_of
+from gpcalc.calculator import engine_of
 from gpcalc.dynamics.arguments import count, positive
 from gpcalc.errors import InputError, warn
 from gpcalc.learning.examples import Example
@@ -24,7 +22,7 @@ from gpcalc.protocol.messages import Export
 from gpcalc.runtime.bars import progress_bar
 from gpcalc.runtime.files import replacing
 from gpcalc.runtime.signals import Interrupts, Terminated
-from gpcalc.training import arguments, checkpoint, record
+from gpcalc.training import arguments, checkpoint, job, record
 from gpcalc.training.checkpoint import State
 from gpcalc.training.data import Data, checksum, split
 from gpcalc.training.fit import Final, Fit
@@ -115,7 +113,9 @@ def train(
     loss_weights = arguments.loss_weights(energy_weight, forces_weight, stress_weight)
     seed = count("seed", seed)
 
-    with _calculator(model, calculator) as calc, _alone(path):
+    with job.calculator_for(model, calculator) as calc, job.alone(path):
+        if calc.parameters["dispersion"]:
+            raise InputError("training takes no dispersion: the model learns the labels as they are")
         keys = Keys(energy_key, forces_key, stress_key)
         given = Data.read(data, keys, format)
         if share is None:
@@ -146,48 +146,13 @@ def train(
         where = f"{len(held_out):,} held out" if held_out else "none held out, so these serve for validation too"
         print(f"Fine-tuning {engine.source.name} for {epochs} epochs on {len(training):,} frames; {where}", flush=True)
 
-        saved = _beside(path, ".checkpoint.npz")
+        saved = job.beside(path, ".checkpoint.npz")
         state = _stored_state(saved, identity, overwrite) or fit.start(trainable.weights)
         _print_scores("Before, with reference energies refitted", *map(Scores._make, state.before))
         state = _run(fit, state, saved, identity)
         result = _finish(engine, fit, state, path, identity)
         saved.unlink(missing_ok=True)
         return result
-
-
-@contextlib.contextmanager
-def _calculator(model: Any, options: dict[str, Any]) -> Iterator[GPCalculator]:
-    """A pool that the user has given stays open."""
-    is_given = isinstance(model, GPCalculator)
-    if is_given and options:
-        raise InputError(f"the model is a calculator, which has its own {next(iter(options))}")
-    calc = model if is_given else GPCalculator(model, **options)
-    if calc.parameters["dispersion"]:
-        raise InputError("training takes no dispersion: the model learns the labels as they are")
-    try:
-        yield calc
-    finally:
-        if not is_given:
-            calc.close()
-
-
-def _beside(path: Path, ending: str) -> Path:
-    return path.with_name(path.name + ending)
-
-
-@contextlib.contextmanager
-def _alone(path: Path) -> Iterator[None]:
-    """Keep a second job from writing the same files."""
-    lock = path.with_name(f".{path.name}.lock")
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(lock, timeout=0))
-        except filelock.Timeout:
-            raise InputError(f"another process is training {path}") from None
-        except NotImplementedError:
-            pass  # some cluster file systems have no locks
-        stack.callback(lock.unlink, missing_ok=True)
-        yield
 
 
 def _check_elements(engine: Engine, examples: Sequence[Example]) -> None:
@@ -266,7 +231,7 @@ def _finish(engine: Engine, fit: Fit, state: State, path: Path, identity: dict[s
     )
     with replacing(path) as partial:
         partial.write_bytes(content)
-    picture = _beside(path, ".png")
+    picture = job.beside(path, ".png")
     _draw(picture, fit, state, final)
     print(f"Wrote {path} and {picture}. The licence is the base model's: {details['licence']}", flush=True)
     return Trained(path, picture, state.best_epoch, by_kind(Scores(*state.before[1])), by_kind(after))

@@ -1,17 +1,22 @@
 """The screened nuclear repulsion of Ziegler, Biersack and Littmark, faded out at the sum of the covalent radii."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.graph.graph import Graph
 from gpcalc.nn.equivariant.radial import PolynomialEnvelope
 
 _COULOMB = 14.3996  # eV Å
 _BOHR = 0.529  # Å
 _DECAYS = (3.2, 0.9423, 0.4028, 0.2016)  # of the screening function's exponentials, per screening length
+_AMPLITUDES = (0.1818, 0.5099, 0.2802, 0.02817)  # with the next two, those of the universal screening function
+_SCREENING_FACTOR = 0.8854
+_SCREENING_EXPONENT = 0.23
 
 
 class RepulsionTables(NamedTuple):
@@ -32,21 +37,33 @@ class Repulsion:
     screening_exponent: float
     power: int  # of the envelope
     radii: tuple[float, ...]  # by atomic number, Å
+    reaches: tuple[tuple[int, int, float], ...] = ()  # pairs of atomic numbers that fade out elsewhere, and where
+
+    @classmethod
+    def within(cls, reaches: Sequence[Sequence]) -> "Repulsion":
+        """The universal repulsion for only these pairs: two atomic numbers, and where it has faded out in Å."""
+        pairs = tuple((int(first), int(second), float(reach)) for first, second, reach in reaches)
+        return cls(_AMPLITUDES, _SCREENING_FACTOR, _SCREENING_EXPONENT, 3, (0.0,) * ATOMIC_NUMBERS, pairs)
 
     def tables(self, device: torch.device) -> RepulsionTables:
         radii = torch.tensor(self.radii, dtype=torch.float64)
         charges = torch.arange(len(radii), dtype=torch.float64)
         shrinkage = charges**self.screening_exponent / (self.screening_factor * _BOHR)
         columns = [radii[:, None] + radii, shrinkage[:, None] + shrinkage, _COULOMB / 2 * charges[:, None] * charges]
+        for first, second, reach in self.reaches:
+            columns[0][first, second] = columns[0][second, first] = reach
         screening = torch.tensor(list(zip(self.amplitudes, _DECAYS, strict=True)), dtype=torch.float64)
         return RepulsionTables(torch.stack(columns, dim=2).to(device), screening.to(device))
 
     def __call__(self, graph: Graph) -> Tensor:
         """[owned], eV, in float64."""
         tables = self.tables(graph.vectors.device)
-        constants = tables.pairs[graph.numbers[graph.receivers], graph.numbers[graph.senders]]
-        halves = pair_energies(graph.vectors.double().norm(dim=1), constants, tables.screening, self.power)
-        return halves.new_zeros(graph.owned).index_add(0, graph.receivers, halves)
+        longest = tables.pairs[:, :, 0].max()
+        near = torch.nonzero(graph.vectors.detach().norm(dim=1) < longest)[:, 0]  # most edges are too long for any pair
+        receivers = graph.receivers[near]
+        constants = tables.pairs[graph.numbers[receivers], graph.numbers[graph.senders[near]]]
+        halves = pair_energies(graph.vectors[near].double().norm(dim=1), constants, tables.screening, self.power)
+        return halves.new_zeros(graph.owned).index_add(0, receivers, halves)
 
 
 def pair_energies(distances: Tensor, constants: Tensor, screening: Tensor, power: int) -> Tensor:

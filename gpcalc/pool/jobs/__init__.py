@@ -5,6 +5,7 @@
     merge.py     give the ranks the merged experts for a structure, unless they have them already
     step.py      compute a structure's energy, forces and stress
     hessian.py   compute the Hessian, or its products with vectors
+    inner.py     have the ranks load a second model for dynamics, unless they have it already
     advance.py   have the ranks make many steps of dynamics
     learn.py     find the gradient of a loss, and write a trained model
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import Structure, cell_volume, list_briefly
 from gpcalc.errors import ExplosionError
 from gpcalc.motion.balance import Balance
+from gpcalc.motion.differences import Alarm
 from gpcalc.motion.explosion import Explosion
 from gpcalc.motion.recipe import Recipe
 from gpcalc.motion.state import LISTED_POSITIONS, POSITIONS
@@ -22,7 +23,8 @@ from gpcalc.pool.budget import Sizes
 from gpcalc.pool.client import Client
 from gpcalc.pool.engine import Engine
 from gpcalc.pool.evaluation import Evaluation
-from gpcalc.pool.jobs import merge, rebuild, step
+from gpcalc.pool.jobs import inner, merge, rebuild, step
+from gpcalc.pool.jobs.inner import InnerModel
 from gpcalc.pool.long_round import Listener
 from gpcalc.pool.point import Point
 from gpcalc.protocol.messages import Advance, Advanced, Place, Progress, Reached, Reply, Saving
@@ -35,6 +37,15 @@ _LONGEST_REQUEST = 600.0  # seconds; the report and the ranks' warnings are brou
 _SECONDS_ON_TRIAL = 0.5  # a pool that replaces a lost one has proved itself once it has made steps for so long
 
 
+class Nesting(NamedTuple):
+    """The inner model of a journey, and who hears of the differences between its forces and the outer model's."""
+
+    model: InnerModel
+    alarm: Callable[[], Alarm]  # is asked before each request, which then ends at a step that raises it
+    on_rows: Callable[[np.ndarray], None]  # gets those of each step that is reached, perhaps twice
+    on_stop: Callable[[Point, np.ndarray], None]  # gets the point where a request has ended, and each atom's difference
+
+
 class Journey:
     """Takes some atoms from one point to a later step. However that ends, `point` is the latest that is known.
 
@@ -42,6 +53,7 @@ class Journey:
         point: Where the atoms are.
         on_progress: If it is set, it is called about twice a second with a step and its kinetic energy.
         step_offset: What the user's count of the steps is ahead of the point's. Errors add it.
+        nesting: It must be set if the recipe has an inner model.
     """
 
     def __init__(
@@ -50,6 +62,7 @@ class Journey:
         self.point = point
         self.on_progress: Callable[[int, float], None] | None = None
         self.step_offset = 0
+        self.nesting: Nesting | None = None
         self._engine = engine
         self._recipe = recipe
         self._system = system
@@ -79,18 +92,22 @@ class Journey:
         """Make one request of the ranks, after giving them the atoms if they do not hold them."""
         self._attempts += 1
         info = client.declared_info(self._info)
+        if self.nesting is not None:
+            inner_keys = inner.run(client, self.nesting.model).info_keys
+            info |= {key: self._info[key] for key in inner_keys if key in self._info}
         if self.point.common.step < last_step or not self._fits(client):
             self._divide_if_due(client)
         if not self._is_held(client, info):
             self._place(client)
         elif self.point.common.step >= last_step:
             return
-        merge.run(client, self._system.composition, info)
+        merge.run(client, self._system.composition, info, with_inner=self.nesting is not None)
 
         seconds = min(deadline - time.monotonic(), _LONGEST_REQUEST)
         if self._attempts > 1:  # the engine counts failures until an attempt returns, so a long run must return soon
             seconds = min(seconds, _SECONDS_ON_TRIAL)
-        request = Advance(last_step, seconds, SAVING, self.on_progress is not None, info)
+        alarm = None if self.nesting is None else self.nesting.alarm()
+        request = Advance(last_step, seconds, SAVING, self.on_progress is not None, info, alarm)
         ranks = len(client.pool.ranks)
         listener = Listener(interrupts, partial(self._hear, [deque() for _ in range(ranks)]))
 
@@ -101,15 +118,22 @@ class Journey:
             answers: list[Advanced] = [reply.body for reply in replies]
             self._take_last_point(answers)
             self._book(replies, time.perf_counter() - started)
+            reports = [answer.reached for answer in answers if answer.reached is not None]
+            self._pass_on_rows(reports)
         if listener.interruption is not None:
             raise listener.interruption
         explosions = [answer.explosion for answer in answers if answer.explosion is not None]
         if explosions:
             raise self._explosion_error(explosions, at_start=answers[0].reached is None)
-        self._warn_of_close_pair([answer.reached for answer in answers if answer.reached is not None])
+        self._warn_of_close_pair(reports)
         if answers[0].rebuilds:
             rebuild.check_room(client, self._system.atoms, [answer.sizes for answer in answers if answer.sizes])
         client.moving = (self.point, self._recipe, copy.deepcopy(info))
+        if self.nesting is not None:
+            assert self.point.layout is not None
+            lengths = [answer.differences for answer in answers if answer.differences is not None]
+            with interrupts.held():  # it may write a frame
+                self.nesting.on_stop(self.point, self.point.layout.to_caller_order(lengths))
 
     def _fits(self, client: Client) -> bool:
         """Say whether the point's atoms are divided between as many ranks as this pool has."""
@@ -147,6 +171,10 @@ class Journey:
         point = self.point
         assert point.layout is not None
         step.check_elements(self._bodies.numbers, client.ready.elements, self._engine.source.name)
+        inner_ready = None
+        if self.nesting is not None:
+            inner_ready = inner.run(client, self.nesting.model)
+            step.check_elements(self._bodies.numbers, inner_ready.elements, self.nesting.model.source.name)
         client.layout = None  # the ranks' lists are no longer those of any step job
         client.moving = None
         pieces = {name: array.pieces(point.layout) for name, array in point.arrays.items()}
@@ -162,6 +190,8 @@ class Journey:
         ]
         replies = client.ask(requests, timed=True)
         rebuild.check_room(client, self._system.atoms, [reply.body for reply in replies])
+        if inner_ready is not None:
+            client.budget.check_with_inner(inner_ready.step_bytes)
         if self._recipe.heat_flux_interval:
             client.budget.check_heat_flux()
         client.report.rebuilds += 1
@@ -176,7 +206,12 @@ class Journey:
         if all(waiting):
             reports = [queue.popleft() for queue in waiting]
             self.point = self.point.followed_by(reports)
+            self._pass_on_rows(reports)
             self._warn_of_close_pair(reports)
+
+    def _pass_on_rows(self, reports: Sequence[Reached]) -> None:
+        if self.nesting is not None and reports and reports[0].difference_rows is not None:
+            self.nesting.on_rows(reports[0].difference_rows)
 
     def _take_last_point(self, answers: Sequence[Advanced]) -> None:
         reports = [answer.reached for answer in answers if answer.reached is not None]

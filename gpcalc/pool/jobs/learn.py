@@ -27,6 +27,8 @@ def begin(engine: Engine) -> Trainable:
     Raises:
         InputError: If it cannot be fine-tuned.
     """
+    if engine.source.members:
+        raise InputError("a committee cannot be fine-tuned as one: train each of its members")
     if engine.source.is_module:
         raise InputError(f"{engine.source.name} is your own module: train it with the toolkit in gpcalc.parallel")
     if engine.source.shipment.for_ranks is not engine.source:  # such a file is too large to send for a refusal

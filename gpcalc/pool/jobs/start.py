@@ -2,20 +2,20 @@
 
 from gpcalc.catalogue.source import ModelSource
 from gpcalc.pool.budget import MemoryBudget
-from gpcalc.pool.client import Client
+from gpcalc.pool.client import Client, mixtures_of
 from gpcalc.pool.launchers.base import Launcher
 from gpcalc.pool.report import Report
 from gpcalc.pool.supervisor import Pool
 from gpcalc.protocol.messages import Start
 from gpcalc.protocol.settings import Settings
 
-_LEAST_TIMEOUT = 10.0  # seconds; importing torch from a cold disk shows little progress
+LEAST_TIMEOUT = 10.0  # seconds; importing torch from a cold disk shows little progress
 
 
 def run(source: ModelSource, settings: Settings, launcher: Launcher, report: Report) -> Client:
     """Return the client of a new pool, whose ranks are ready for a rebuild."""
-    shipment = source.shipment
-    pool = Pool(launcher, shipment.bytes_per_rank)
+    shipments = source.shipments
+    pool = Pool(launcher, source.bytes_per_rank)
     shape = launcher.shape
     assert shape is not None
     report.take_shape(shape)
@@ -25,15 +25,15 @@ def run(source: ModelSource, settings: Settings, launcher: Launcher, report: Rep
             ranks=len(shape.devices),
             threads=shape.threads,
             device=device,
-            source=shipment.for_ranks,
+            sources=[shipment.for_ranks for shipment in shipments],
             settings=settings,
             mailboxes=pool.mailboxes,
         )
         for rank, device in enumerate(shape.devices)
     ]
-    client = Client(pool, settings, report, shipment.experts)
+    client = Client(pool, settings, report, mixtures_of(shipments, is_inner=False))
     try:
-        replies = client.ask(requests, timed=False, least_timeout=_LEAST_TIMEOUT)
+        replies = client.ask(requests, timed=False, least_timeout=LEAST_TIMEOUT)
     except BaseException:
         pool.close()  # after a refusal the ranks are alive, but have no model
         raise

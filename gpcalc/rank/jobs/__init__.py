@@ -5,6 +5,7 @@
     merge.py     take the weights of a mixture of experts for one structure
     step.py      compute energies, forces and virials
     hessian.py   multiply the Hessian by some directions
+    inner.py     load a second model, for the inner steps of dynamics
     advance.py   take over some atoms with their momenta, and move them for many steps
     learn.py     find the gradient of a loss, and write a trained model
 
@@ -22,6 +23,7 @@ from gpcalc.protocol.messages import (
     HessianProducts,
     Idle,
     Learn,
+    LoadInner,
     Merge,
     Neighbours,
     Place,
@@ -31,7 +33,7 @@ from gpcalc.protocol.messages import (
     Start,
     Step,
 )
-from gpcalc.rank.jobs import advance, hessian, learn, merge, rebuild, start, step
+from gpcalc.rank.jobs import advance, hessian, inner, learn, merge, rebuild, start, step
 from gpcalc.rank.refusal import Refusal
 from gpcalc.rank.state import RankState
 
@@ -43,6 +45,7 @@ JOBS: dict[type, Callable[[RankState, Any], object]] = {
     Step: step.run,
     HessianProducts: hessian.run,
     Neighbours: hessian.neighbours,
+    LoadInner: inner.run,
     Place: advance.place,
     Advance: advance.run,
     BeginTraining: learn.begin,

@@ -25,7 +25,8 @@ _HARMLESS_EDGES = 10_000
 def place(state: RankState, request: Place) -> Rebuilt:
     """Make the stepper for the request's atoms, which builds their neighbour lists, and say how large those are."""
     state.stepper = None
-    state.stepper = Stepper(request, state.evaluator, state.settings.skin, Company(state.link))
+    inner = state.inner if request.recipe.has_inner else None
+    state.stepper = Stepper(request, state.evaluator, inner, state.settings.skin, Company(state.link))
     state.known_to_driver = dict(request.arrays)
     return rebuild.sizes(state)
 
@@ -36,6 +37,9 @@ def run(state: RankState, request: Advance) -> Advanced:
     assert stepper is not None
     stepper.evaluations = 0
     stepper.rebuilds = 0
+    if stepper.inner is not None:
+        stepper.inner.alarm = request.alarm
+        stepper.inner.is_alarmed = False
     try:
         with np.errstate(all="ignore"):  # what is not finite is reported as an explosion
             _make_steps(state, stepper, request)
@@ -46,7 +50,9 @@ def run(state: RankState, request: Advance) -> Advanced:
     assert stepper.totals is not None
     results = step.describe(state, stepper.totals, close_pair=None)
     stepper.totals = None
-    return Advanced(_reached(state, stepper), stepper.evaluations, stepper.rebuilds, results, rebuild.sizes(state))
+    differences = None if stepper.inner is None else stepper.inner.lengths
+    counts = stepper.evaluations, stepper.rebuilds
+    return Advanced(_reached(state, stepper), *counts, results, rebuild.sizes(state), differences=differences)
 
 
 def _make_steps(state: RankState, stepper: Stepper, request: Advance) -> None:
@@ -57,6 +63,8 @@ def _make_steps(state: RankState, stepper: Stepper, request: Advance) -> None:
     granted = _GO_ON
     while (whole := stepper.whole) is not None:
         if granted == _END or whole.state.step >= request.last_step or whole.balance.is_spent(ranks):
+            break
+        if stepper.inner is not None and stepper.inner.is_alarmed:
             break
         if granted == _SAVE:
             state.driver.send(_reached(state, stepper))
@@ -123,6 +131,10 @@ def _reached(state: RankState, stepper: Stepper) -> Reached:
         flux_rows=np.array(stepper.flux_rows) if stepper.flux_rows and state.link.rank == 0 else None,
     )
     stepper.flux_rows = []
+    if stepper.inner is not None:
+        if stepper.inner.rows and state.link.rank == 0:
+            reached.difference_rows = np.array(stepper.inner.rows)
+        stepper.inner.rows = []
     state.known_to_driver = arrays
     stepper.close_pair = None
     return reached

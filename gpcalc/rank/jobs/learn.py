@@ -26,7 +26,7 @@ def begin(state: RankState, request: BeginTraining) -> Trainable | None:
         sizes={name: values.numel() for name, values in model.parameters.items()},
         learning_rate=model.tuning.learning_rate,
         has_makers_format=model.tuning.write_for_makers is not None,
-        training_bytes=memory.training_bytes(state.evaluator, state.model.stack(), dtype.itemsize),
+        training_bytes=memory.training_bytes(state.evaluator, state.models[0].stack(), dtype.itemsize),
     )
 
 

@@ -1,17 +1,25 @@
 """The start job: join the other ranks, load the model, and tell the driver what it needs to know about it."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import torch
 
 from gpcalc.backends.choice import make_workspace
 from gpcalc.catalogue.functionals import resolve_dispersion
+from gpcalc.catalogue.source import Checkpoint, ModelSource
 from gpcalc.errors import GPCalcError
+from gpcalc.graph.workspace import Workspace
 from gpcalc.models.dispersion.term import DispersionTerm
 from gpcalc.protocol.messages import Gpu, Ready, Start
+from gpcalc.protocol.settings import Settings
 from gpcalc.rank import device as devices
 from gpcalc.rank import memory
 from gpcalc.rank.evaluator import Evaluator
 from gpcalc.rank.loading import load_model_term
 from gpcalc.rank.refusal import Refusal
+from gpcalc.rank.scaled_term import ScaledTerm
 from gpcalc.rank.state import RankState
 from gpcalc.rank.terms import D3Term, Term
 from gpcalc.transport.link import Link
@@ -27,32 +35,60 @@ def run(state: RankState, request: Start) -> Ready:
     settings = request.settings
     state.settings = settings
     state.driver.timeout = settings.timeout
-    dtype = getattr(torch, settings.dtype)
-    _set_up_torch(request.threads, dtype)
+    _set_up_torch(request.threads, getattr(torch, settings.dtype))
     if request.ranks > 1:
         _join_ranks(state, request)
 
-    # Hosts may differ in their GPUs and packages, so a rank that fails here tells the others before it gives up.
+    with refused_together(state.link):
+        device = devices.open_device(request.device, settings.tf32)
+        workspace = make_workspace(
+            fused=settings.kernels == "fused", threads=request.threads, meter=state.meter, device=device
+        )
+        state.models, state.evaluator = load(request.sources, settings, state.link, workspace)
+
+    gpu = _join_gpus(state, device)
+    workspace.free_memory = devices.share_of_free_memory(device, state.link)
+    return describe(state.evaluator, settings, gpu)
+
+
+@contextlib.contextmanager
+def refused_together(link: Link) -> Iterator[None]:
+    """Hosts may differ in their GPUs and packages, so a rank that fails in the block tells the others."""
     fault = None
     try:
-        device = devices.open_device(request.device, settings.tf32)
-        state.evaluator = _make_evaluator(state, request, dtype, device)
+        yield
     except GPCalcError as error:
         fault = error
-    faults = state.link.gather_texts(str(fault or ""))
+    faults = link.gather_texts(str(fault or ""))
     if any(faults):
         raise Refusal(fault)
 
-    gpu = _join_gpus(state, device)
-    evaluator = state.evaluator
-    evaluator.workspace.free_memory = devices.share_of_free_memory(device, state.link)
+
+def load(
+    sources: Sequence[ModelSource | Checkpoint], settings: Settings, link: Link, workspace: Workspace
+) -> tuple[list[Any], Evaluator]:
+    """Return the torch modules, and the evaluator of their mean and of any dispersion."""
+    dtype = getattr(torch, settings.dtype)
+    models = [
+        load_model_term(source, dtype, settings.head, settings.trust_checkpoint, workspace, link.rank)
+        for source in sources
+    ]
+    terms: list[Term] = [model if len(models) == 1 else ScaledTerm(model, 1 / len(models)) for model in models]
+    parameters = resolve_dispersion(settings.dispersion)
+    if parameters is not None:
+        terms.append(D3Term(DispersionTerm(parameters, link, workspace)))
+    return [model.model for model in models], Evaluator(terms, settings.skin, dtype, link, workspace)
+
+
+def describe(evaluator: Evaluator, settings: Settings, gpu: Gpu | None) -> Ready:
+    bytes_per_real = getattr(torch, settings.dtype).itemsize
     return Ready(
         cutoff=evaluator.cutoff,
         hops=evaluator.hops,
         elements=evaluator.elements,
         info_keys=evaluator.info_keys,
-        step_bytes=memory.step_bytes(evaluator, fused=settings.kernels == "fused", bytes_per_real=dtype.itemsize),
-        hessian_bytes=memory.hessian_bytes(evaluator, bytes_per_real=dtype.itemsize),
+        step_bytes=memory.step_bytes(evaluator, fused=settings.kernels == "fused", bytes_per_real=bytes_per_real),
+        hessian_bytes=memory.hessian_bytes(evaluator, bytes_per_real=bytes_per_real),
         gpu=gpu,
     )
 
@@ -69,28 +105,6 @@ def _join_ranks(state: RankState, request: Start) -> None:
     with state.meter.phase("waiting"):  # when this is over, every rank has made its post
         group = state.store.join(request.rank, request.ranks)
     state.link = Link(group, state.meter, post)
-
-
-def _make_evaluator(state: RankState, request: Start, dtype: torch.dtype, device: torch.device) -> Evaluator:
-    """Make the list of terms that the settings ask for, and their evaluator."""
-    settings = request.settings
-    workspace = make_workspace(
-        fused=settings.kernels == "fused", threads=request.threads, meter=state.meter, device=device
-    )
-    model = load_model_term(
-        request.source,
-        dtype=dtype,
-        head=settings.head,
-        trust_checkpoint=settings.trust_checkpoint,
-        workspace=workspace,
-        rank=request.rank,
-    )
-    state.model = model.model
-    terms: list[Term] = [model]
-    parameters = resolve_dispersion(settings.dispersion)
-    if parameters is not None:
-        terms.append(D3Term(DispersionTerm(parameters, state.link, workspace)))
-    return Evaluator(terms, skin=settings.skin, dtype=dtype, link=state.link, workspace=workspace)
 
 
 def _join_gpus(state: RankState, device: torch.device) -> Gpu | None:

@@ -1,0 +1,215 @@
+"""Take a distillation through its stages, and keep its files such that it can go on after a kill."""
+
+import os
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import ase.io
+import numpy as np
+from ase import Atoms
+
+from gpcalc.calculator import GPCalculator, engine_of
+from gpcalc.catalogue.source import ModelSource
+from gpcalc.distillation import checkpoint, timetable
+from gpcalc.distillation.cells import cells_for
+from gpcalc.distillation.checkpoint import State
+from gpcalc.distillation.examination import Examiner, Findings
+from gpcalc.distillation.sampling import ASTRAY, Sampler, Walker
+from gpcalc.distillation.schooling import School, new_student
+from gpcalc.distillation.task import FRAMES_ENDING, Task
+from gpcalc.distillation.timetable import Timetable
+from gpcalc.errors import InputError, warn
+from gpcalc.formats.frames import frames_in
+from gpcalc.runtime.signals import Interrupts
+from gpcalc.students.file import Student
+from gpcalc.students.frames import DIFFERENCES, append_frames, teacher_of
+from gpcalc.training.job import beside
+
+_SECONDS_PER_CHECKPOINT = 20
+_MOST_HARD_WALKERS = 6
+_MOST_HARD_CUTS = 20  # of large frames, since each takes a while
+
+
+class Rounds:
+    """One job's part of a distillation. It must be closed.
+
+    Attributes:
+        frames: All that have been labelled.
+        school: The student, once there is one.
+    """
+
+    school: School | None = None
+
+    def __init__(self, task: Task, teacher: GPCalculator, state: State, saved: Path, identity: dict[str, Any]) -> None:
+        self._task = task
+        self._teacher = teacher
+        self._state = state
+        self._saved = saved
+        self._identity = identity
+        self._last_save = time.monotonic()
+        self._pool: GPCalculator | None = None  # the student's
+        self._rng = np.random.default_rng([task.seed, round(1000 * state.seconds)])
+
+        rng = np.random.default_rng(task.seed)
+        cells, description = cells_for(task.atoms, state.cell_size, rng)
+        print(f"Sampling the structure {description}", flush=True)
+        walkers = [Walker(cell.copy(), kelvin) for cell in cells for kelvin in task.temperatures]
+        self._hard_cells = _hard_cells(task, state.cell_size, rng)
+        chosen = self._hard_cells[:: len(self._hard_cells) // _MOST_HARD_WALKERS + 1]
+        walkers += [Walker(cell.copy(), max(task.temperatures)) for cell in chosen]
+        _put_back(walkers, state.motion)
+        self._sampler = Sampler(teacher, walkers, task.timestep, self._rng)
+
+        self.frames = self._stored_frames()
+        self._frames_written = len(self.frames)
+        if state.student:
+            student = Student.read(ModelSource(str(saved), state.student))
+            self.school = School(student, task.earlier is None, state.errors.tolist(), self._rng)
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+
+    def run(self, table: Timetable, interrupts: Interrupts) -> tuple[Student, dict[str, float], Findings]:
+        """Return the finished student, the range of its errors, and what has been measured of it."""
+        self._table = table
+        self._interrupts = interrupts
+        self.save()
+        while table.kind != timetable.EXAMINE:
+            if table.kind == timetable.SEED:
+                self._seed()
+            elif table.kind == timetable.SAMPLE:
+                self._sample(self._new_pool(self._school().student))
+            else:
+                self._train()
+            table.next_stage()
+            self.save()
+
+        school = self._school()
+        student, limits = school.graduate(engine_of(self._pool or self._new_pool(school.student)), self.frames)
+        walkers = self._sampler.walkers[: len(self._task.temperatures)]
+        for walker in walkers:
+            self._sampler.warm_up(walker)
+        examiner = Examiner(self._teacher, self._new_pool(student), self._task.timestep, table, self._rng)
+        return student, limits, examiner.examine(walkers, len(self._task.atoms))
+
+    def save(self) -> None:
+        """Write the new frames, and then the checkpoint that counts them. An examination is made whole or not at all."""
+        table = self._table
+        with self._interrupts.held():
+            if self._frames_written < len(self.frames):
+                append_frames(self._task.frames_path, self.frames[self._frames_written :])
+                self._frames_written = len(self.frames)
+                self._state = self._state._replace(frames_bytes=self._task.frames_path.stat().st_size)
+            is_examined_again = table.kind == timetable.EXAMINE and self._state.place == int(table.place())
+            if not is_examined_again:
+                self._state = self._state._replace(
+                    place=int(table.place()) if table.kind == timetable.EXAMINE else table.place(),
+                    seconds=table.elapsed(),
+                    motion=np.concatenate([_motion_of(walker.atoms) for walker in self._sampler.walkers]),
+                )
+            if self.school is not None:
+                errors = np.reshape(self.school.errors, (-1, 2))
+                self._state = self._state._replace(student=self.school.student.to_bytes(), errors=errors)
+            checkpoint.save(self._saved, self._state, self._identity)
+            self._last_save = time.monotonic()
+
+    def _go_on(self, news: str) -> None:
+        self._table.show(news)
+        if time.monotonic() - self._last_save > _SECONDS_PER_CHECKPOINT:
+            self.save()
+
+    def _school(self) -> School:
+        assert self.school is not None, "the first stage makes it"
+        return self.school
+
+    def _new_pool(self, student: Student) -> GPCalculator:
+        """Start ranks with the student as it is now. That also gives its radial tables new knots."""
+        self.close()
+        settings = asdict(engine_of(self._teacher).settings) | {"head": None, "dispersion": None}
+        self._pool = GPCalculator(ModelSource("the student", student.to_bytes()), **settings)
+        return self._pool
+
+    def _seed(self) -> None:
+        task = self._task
+        if not self.frames:
+            first_frames = self._earlier_frames()
+            for cell in self._hard_cells:
+                first_frames += self._sampler.label(cell, ASTRAY, max(task.temperatures))
+            self.frames += first_frames
+        self._sample(student=None)
+        if not self.frames:
+            raise InputError("the teacher's own dynamics explodes: check the structure, temperatures and time step")
+        if task.earlier is None:
+            student = new_student(self.frames, task.elements, engine_of(self._teacher).start().cutoff, self._rng)
+        else:
+            student = Student.read(task.earlier)
+        self.school = School(student, task.earlier is None, [], self._rng)
+
+    def _sample(self, student: GPCalculator | None) -> None:
+        if student is not None:
+            student.start()
+        for frame in self._sampler.sample(student, self._table):
+            self.frames.append(frame)
+            self._go_on(f"{len(self.frames):,} frames")
+
+    def _train(self) -> None:
+        school = self._school()
+        engine = engine_of(self._pool or self._new_pool(school.student))
+        for _ in school.train(engine, self.frames, self._table):
+            recent = np.median([error for _, error in school.errors[-50:]])
+            self._go_on(f"{1e3 * recent:.0f} meV/Å")
+
+    def _stored_frames(self) -> list[Atoms]:
+        """Cut the file back to the checkpoint, and read it."""
+        path = self._task.frames_path
+        size = self._state.frames_bytes
+        if not size:
+            path.unlink(missing_ok=True)
+            return []
+        if not path.exists() or path.stat().st_size < size:
+            raise InputError(f"{path} has lost frames that {self._saved} counts on: delete that to start afresh")
+        os.truncate(path, size)
+        with path.open(encoding="utf-8") as file:
+            return list(ase.io.iread(file, format="extxyz", parallel=False))
+
+    def _earlier_frames(self) -> list[Atoms]:
+        """Return the frames of the student that this one starts from, unless another teacher has labelled them."""
+        if self._task.earlier is None:
+            return []
+        path = beside(Path(self._task.earlier.name), FRAMES_ENDING)
+        teacher = teacher_of(self._teacher.parameters)
+        frames = list(frames_in(path)) if path.exists() else []
+        keys = ("teacher_sha256", "head", "dispersion")
+        frames = [frame for frame in frames if all(frame.info.get(key) == teacher.get(key) for key in keys)]
+        if not frames:
+            warn(f"there is no {path} with this teacher's labels, so the student may forget what it has learnt")
+        return frames
+
+
+def _hard_cells(task: Task, size: int, rng: np.random.Generator) -> list[Atoms]:
+    """Return the frames to go on from. Large ones are cut down, around the atom that was most wrong."""
+    small = [frame for frame in task.hard_frames if len(frame) <= 2 * size]
+    large = [frame for frame in task.hard_frames if len(frame) > 2 * size]
+    cells = []
+    for frame in small + large[:: len(large) // _MOST_HARD_CUTS + 1]:
+        worst = int(frame.arrays[DIFFERENCES].argmax()) if frame.has(DIFFERENCES) else None
+        cells += cells_for(frame, size, rng, around=worst).cells
+    return cells
+
+
+def _motion_of(atoms: Atoms) -> np.ndarray:
+    return np.hstack([atoms.positions, atoms.arrays.get("momenta", np.full((len(atoms), 3), np.nan))])
+
+
+def _put_back(walkers: list[Walker], motion: np.ndarray) -> None:
+    """Give the walkers the positions and momenta of a checkpoint. Another machine may have cut other cells."""
+    sizes = [len(walker.atoms) for walker in walkers]
+    if len(motion) != sum(sizes):
+        return
+    for walker, own in zip(walkers, np.split(motion, np.cumsum(sizes)[:-1]), strict=True):
+        if np.isfinite(own).all():
+            walker.atoms.positions = own[:, :3]
+            walker.atoms.set_momenta(own[:, 3:])
