@@ -16,6 +16,7 @@ Against gpcalc itself:
     overlap.py     How much of a slow exchange is hidden behind other work.
     projection.py  What a partition for up to 1,024 ranks would look like.
     derivatives.py What Hessian products and the heat flux cost, in steps.
+    students.py    A distilled student, and multiple time steps with it, against its teacher.
     dispersion.py  What D3 adds to a step.
     memory.py      Memory per atom.
     stress.py      The error of float32's stress.

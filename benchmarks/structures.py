@@ -39,6 +39,15 @@ def silicon(repeats: int, seed: int = 0) -> Atoms:
     return atoms
 
 
+def argyrodite() -> Atoms:
+    """Make the cubic cell of Li6PS5Cl, a conductor of lithium ions, with its 52 atoms on ordered sites."""
+    from ase.spacegroup import crystal
+
+    sites = [(0.25, 0.02, 0.75), (0.5, 0.5, 0.5), (0.616, 0.384, 0.616), (0.25, 0.25, 0.75), (0, 0, 0)]
+    atoms = crystal(["Li", "P", "S", "S", "Cl"], sites, spacegroup=216, cellpar=[10.2] * 3 + [90] * 3)
+    return Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=True)
+
+
 def droplet() -> Atoms:
     """Make a ball of about 10,000 atoms of water, off centre in a box that is mostly vacuum."""
     block = water(20)

@@ -445,9 +445,8 @@ class GPCalculator(Calculator):
         facts = {"Model": ", ".join(details)}
         entry = source.entry
         if source.details:
-            facts["Distilled from" if "distillation" in source.details else "Fine-tuned from"] = source.details.get(
-                "base_model", ""
-            )
+            making = "Distilled from" if "distillation" in source.details else "Fine-tuned from"
+            facts[making] = source.details.get("base_model", "")
         if entry is None:
             facts["Licence"] = "unknown: see where the model came from"
         else:

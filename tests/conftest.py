@@ -28,9 +28,11 @@ _USUAL_ARGUMENTS = {"threads": 1, "dtype": "float32", "kernels": "fused", "parti
 _WITH_FORKED_RANKS = (
     "backends",
     "calculator",
+    "distillation",
     "dynamics",
     "models",
     "released",
+    "students",
     "training",
     "test_plot.py",
     "test_testing.py",

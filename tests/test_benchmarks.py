@@ -1,9 +1,10 @@
-"""The benchmarks of derivatives and of training run, at toy size. Their figures are not judged here."""
+"""The benchmarks of derivatives, training and students run, at toy size. Their figures are not judged here."""
 
 import pytest
 
 from tests.backends.gpu.steps import path_of
 from tests.helpers import numbers_in, output_of, start_python
+from tests.students.seeded import write_student
 
 
 def run(name, *arguments):
@@ -21,3 +22,10 @@ def test_derivatives():
 def test_training():
     (milliseconds,) = numbers_in(run("training", "--cells", 4, "--rounds", 1), r"gpcalc: (\S+) ms")
     assert milliseconds > 0
+
+
+@pytest.mark.slow
+def test_students(tmp_path):
+    path = write_student(tmp_path / "student.safetensors", size=0.3, timestep_fs=0.25, safe_inner_steps=2)
+    output = run("students", "water", path, "--scale", 0.001, "--parts", "speed", "drift", "hot")
+    assert len(numbers_in(output, r"(\S+)(?:×| meV| at \d\.\d+ Å)")) == 6

@@ -184,3 +184,33 @@ class SoftSpheres(torch.nn.Module):
 class NeverLoads(Toy):
     def __setstate__(self, state):
         time.sleep(1000)
+
+
+class Springs(torch.nn.Module):
+    """A harmonic bond between atoms 0 and 1, between 2 and 3, and so on."""
+
+    cutoff = 3.0
+    elements = range(1, 90)
+
+    def __init__(self, stiffness=5.0, length=1.2):
+        super().__init__()
+        self.stiffness, self.length = stiffness, length
+
+    def forward(self, graph):
+        is_bond = graph.ids[graph.receivers] // 2 == graph.ids[graph.senders] // 2
+        halves = is_bond * self.stiffness / 4 * (graph.vectors.norm(dim=1) - self.length) ** 2
+        return graph.vectors.new_zeros(graph.owned).index_add(0, graph.receivers, halves)
+
+
+class Repelling(torch.nn.Module):
+    """A poor student of Toy: a pair potential with a cutoff of its own."""
+
+    elements = (6, 8)
+
+    def __init__(self, cutoff=2.9):
+        super().__init__()
+        self.cutoff = cutoff
+
+    def forward(self, graph):
+        halves = 3 * (1 - graph.vectors.norm(dim=1) / self.cutoff) ** 4
+        return graph.vectors.new_zeros(graph.owned).index_add(0, graph.receivers, halves)

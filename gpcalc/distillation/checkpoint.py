@@ -31,9 +31,7 @@ def load(path: Path, identity: dict[str, Any]) -> State:
     """Raise an `InputError` if the file is damaged, or belongs to another distillation."""
 
     def read(arrays: dict[str, np.ndarray]) -> State:
-        fields: dict[str, Any] = {
-            name: arrays[name] if arrays[name].ndim else arrays[name].item() for name in State._fields
-        }
-        return State(**fields | {"student": arrays["student"].tobytes()})
+        numbers = [arrays[name].item() for name in ("cell_size", "rounds", "place", "seconds", "frames_bytes")]
+        return State._make([*numbers, arrays["student"].tobytes(), arrays["motion"], arrays["errors"]])
 
     return _FORMAT.load(path, identity, read)

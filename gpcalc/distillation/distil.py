@@ -86,7 +86,7 @@ def distil(
     | `frames` | What the teacher has labelled, as an extended XYZ file beside it. |
     | `report`, `picture` | The report's text, and the path of its PNG file. |
     | `verdict` | `"good"`, `"poor"` or `"unstable"`. The last two also give a warning. |
-    | `errors` | The root-mean-square errors on new frames, at the worst temperature: `energy` in eV/atom, and `forces`. |
+    | `errors` | The root-mean-square errors on new frames, at their worst: `energy` in eV/atom, and `forces`. |
     | `speed_up` | The teacher's time per step over the student's. |
     | `timestep` | The student's, in ASE's units. |
     | `inner_steps` | How many of those make the longest safe outer step, or None if none was found. |

@@ -107,7 +107,7 @@ class Examiner:
         self._student.start()
         speed = self._speed(walkers[0], users_atoms, seconds=0.05 * left())
         hottest = max(walkers, key=lambda walker: walker.kelvin)
-        findings = Findings(self._timestep, speed, self._outer_steps(hottest, seconds=0.5 * left()), [])
+        findings = Findings(self._timestep, speed, self._outer_steps(hottest, speed, seconds=0.5 * left()), [])
         for place, walker in enumerate(walkers):
             seconds = left() / (len(walkers) - place)
             findings.comparisons.append(self._compare(walker, findings.safe_inner_steps, seconds))
@@ -162,14 +162,16 @@ class Examiner:
                 turns.append([seconds_per_step(teacher, 3), seconds_per_step(student, 30)])
         return Speed(len(atoms), *np.median(turns or [[np.nan, np.nan]], axis=0).tolist())
 
-    def _outer_steps(self, walker: Walker, seconds: float) -> list[OuterStep]:
+    def _outer_steps(self, walker: Walker, speed: Speed, seconds: float) -> list[OuterStep]:
         """Try longer steps while they are safe, or shorter ones until one is."""
         deadline = time.monotonic() + seconds
         trials: list[OuterStep] = []
         place = 2
         while 0 <= place < len(_INNER_STEPS) and len({trial.is_safe for trial in trials}) < 2:
             left = deadline - time.monotonic()
-            trial = self._trial(walker, _INNER_STEPS[place], left / 2 if len(trials) < 3 else left)
+            inner_steps = _INNER_STEPS[place]
+            per_step = (speed.teacher + inner_steps * speed.student) * len(walker.atoms) / speed.atoms
+            trial = self._trial(walker, inner_steps, min(max(left / 2, 1.5 * _LEAST_TRIAL * per_step), left))
             if trial is None:
                 break
             trials.append(trial)
@@ -218,8 +220,9 @@ class Examiner:
         return examples[:: len(examples) // _MOST_TEST_FRAMES + 1], Run(md.get_time() / PICOSECOND, md.get_rdf())
 
     def _students_run(self, walker: Walker, seconds: float) -> tuple[Run, str | None]:
-        options = {"rdf_interval": 20, "rdf_cutoff": _RDF_CUTOFF, "teacher": self._teacher, "check_interval": 200}
-        md = self._dynamics(walker, self._student, **options)
+        md = self._dynamics(
+            walker, self._student, rdf_interval=20, rdf_cutoff=_RDF_CUTOFF, teacher=self._teacher, check_interval=200
+        )
         instability = None
         try:
             for _ in self._running(md, _LONGEST_STUDENTS_RUN, seconds, f"the student at {walker.kelvin:g} K"):

@@ -28,7 +28,8 @@ def verdict_on(findings: Findings) -> tuple[str, str]:
     for comparison in findings.comparisons:
         if comparison.scores().forces > max(_POOR_SHARE * comparison.rms_force(), _NEGLIGIBLE_ERROR):
             return POOR, f"at {comparison.kelvin:g} K, its force error is {_share(comparison)} of the forces"
-    return GOOD, f"it was stable, and its force error is at most {_POOR_SHARE:.0%} of the forces"
+    shortest = min(comparison.student.picoseconds for comparison in findings.comparisons)
+    return GOOD, f"it ran stably for {shortest:.3g} ps, and its force error is below {_POOR_SHARE:.0%} of the forces"
 
 
 def advice_on(path: Path, minutes: float) -> str:

@@ -2,7 +2,6 @@
 
 import os
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from gpcalc.distillation.sampling import ASTRAY, Sampler, Walker
 from gpcalc.distillation.schooling import School, new_student
 from gpcalc.distillation.task import FRAMES_ENDING, Task
 from gpcalc.distillation.timetable import Timetable
+from gpcalc.dynamics.pairing import calculator_like
 from gpcalc.errors import InputError, warn
 from gpcalc.formats.frames import frames_in
 from gpcalc.runtime.signals import Interrupts
@@ -96,7 +96,7 @@ class Rounds:
         return student, limits, examiner.examine(walkers, len(self._task.atoms))
 
     def save(self) -> None:
-        """Write the new frames, and then the checkpoint that counts them. An examination is made whole or not at all."""
+        """Write the new frames, and then the checkpoint that counts them. An examination starts afresh."""
         table = self._table
         with self._interrupts.held():
             if self._frames_written < len(self.frames):
@@ -128,8 +128,7 @@ class Rounds:
     def _new_pool(self, student: Student) -> GPCalculator:
         """Start ranks with the student as it is now. That also gives its radial tables new knots."""
         self.close()
-        settings = asdict(engine_of(self._teacher).settings) | {"head": None, "dispersion": None}
-        self._pool = GPCalculator(ModelSource("the student", student.to_bytes()), **settings)
+        self._pool = calculator_like(self._teacher, ModelSource("the student", student.to_bytes()))
         return self._pool
 
     def _seed(self) -> None:

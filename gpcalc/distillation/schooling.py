@@ -25,7 +25,7 @@ from gpcalc.students.file import Student
 
 LOSS_WEIGHTS = Weights(energy=3.0, forces=1.0, stress=3.0)
 
-_LAYERS = (Layer(harmonics=2, messages=2, outputs=1, correlation=3), Layer(2, 1, 0, 3))
+_LAYERS = (Layer(harmonics=2, messages=2, outputs=1, correlation=3), Layer(1, 1, 0, 3))
 _CUTOFFS = (4.0, 4.5, 5.0, 5.5, 6.0)  # Å; it is the longest that keeps to the next two bounds
 _MOST_NEIGHBOURS = 60
 _CORE_SHARE = 0.88  # of the shortest distance that a pair has had: its core must leave the data alone

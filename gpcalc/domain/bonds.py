@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from ase.data import atomic_numbers, covalent_radii
+from ase.data import covalent_radii
+from ase.symbols import Symbols
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
@@ -16,10 +17,7 @@ HYDROGEN = 1
 
 _LONGEST_BOND = 1.25  # times the sum of the covalent radii
 # Only these form molecules. A metal's covalent radius would also take in the ions and the solvent around it.
-_NON_METALS = [
-    atomic_numbers[symbol]
-    for symbol in ["H", "B", "C", "N", "O", "F", "Si", "P", "S", "Cl", "As", "Se", "Br", "Te", "I"]
-]
+_NON_METALS = Symbols.fromsymbols("HBCNOFSiPSClAsSeBrTeI").numbers
 
 
 class Pairs(NamedTuple):

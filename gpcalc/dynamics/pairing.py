@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,11 @@ def checked_inner_steps(given: Any, inner: InnerModel | None, timestep: float) -
     return int(given)
 
 
+def calculator_like(other: GPCalculator, model: Any) -> GPCalculator:
+    """Return a calculator for a model, with no head and no dispersion, and otherwise with the other's arguments."""
+    return GPCalculator(model, **asdict(replace(engine_of(other).settings, head=None, dispersion=None)))
+
+
 def checking_teacher(teacher: Any, student: GPCalculator) -> GPCalculator:
     """Return the calculator of the argument `teacher`. Unless it is one, its pool will be like the student's."""
     if isinstance(teacher, GPCalculator):
@@ -57,7 +62,7 @@ def checking_teacher(teacher: Any, student: GPCalculator) -> GPCalculator:
         if teacher is None or find_entry(teacher) is None:
             known = f"the student's was {teacher}" if teacher else f"{engine.source.name} records none"
             raise InputError(f"checks need a teacher (--teacher), and {known}")
-    calc = GPCalculator(teacher, **asdict(engine.settings) | {"head": None, "dispersion": None})
+    calc = calculator_like(student, teacher)
     if calc.parameters["model_sha256"] == record.get("teacher_sha256"):
         calc.set(head=record.get("head"), dispersion=record.get("dispersion"))
     return calc

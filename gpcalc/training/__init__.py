@@ -8,5 +8,6 @@
 - `lone_atoms`: gives isolated atoms their energies before the first epoch
 - `scores`: the errors on a set of frames
 - `checkpoint`: the state of a fit, and its file
+- `job`: what it shares with distillation
 - `record`: what the trained model's file says about its making
 """

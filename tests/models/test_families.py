@@ -24,12 +24,12 @@ EXAMPLE = CHECKOUT / "examples" / "new_family.py"
 
 
 def test_the_drivers_table_and_the_ranks_table_have_the_same_families():
-    assert FILE_TYPES.keys() == FAMILIES.keys()
+    assert FILE_TYPES.keys() == {key for key, family in FAMILIES.items() if family.read_contents}
     assert CONVERTED not in FAMILIES
 
 
 def test_the_keys_that_converted_files_store_are_kept():
-    assert FAMILIES.keys() >= {"sevennet", "mace", "nequix", "uma"}
+    assert FAMILIES.keys() >= {"sevennet", "mace", "nequix", "uma", "student"}
 
 
 @pytest.fixture
