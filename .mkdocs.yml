@@ -20,6 +20,7 @@ nav:
   - Using gpcalc:
       - calculator.md
       - dynamics.md
+      - students.md
       - fine-tuning.md
       - heat.md
       - switching.md

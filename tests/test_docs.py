@@ -296,6 +296,20 @@ def test_notebook_6_thermal_conductivity(run_notebook):
     assert abs(value - 3.4) < error < 0.4
 
 
+@pytest.mark.slow
+def test_notebook_7_student(run_notebook):
+    """Even at toy size, the molecules keep the bond length of the teacher's water. The committed student is good."""
+    smaller = {"minutes=5": "minutes=0.8", "run(4000)": "run(500)", "run(40_000)": "run(1000)", "run(500)\n\n": "run(20)\n"}
+    expression = "alone.get_rdf().distances[alone.get_rdf()['O', 'H'].argmax()]"
+    printed, bond_length = run_notebook("7-student", expression, smaller)
+    assert bond_length == pytest.approx(0.98, abs=0.041)
+    (error,) = numbers_in(printed, r"force error: (\S+) meV")
+    assert error < 200  # the forces are about 900 meV/Å
+
+    committed = (CHECKOUT / "notebooks" / "7-student.ipynb").read_text("utf-8")
+    assert "The student is good" in committed and numbers_in(committed, r"force error: (\d\S+) meV")[0] < 30
+
+
 def run_the_first_code_on(page):
     """The numbers that the page's first block of Python prints."""
     code, *_ = re.findall(r"(?s)```python\n(.*?)```", (CHECKOUT / page).read_text())

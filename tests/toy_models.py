@@ -138,6 +138,9 @@ class Scripted(Toy):
     def signal(self, _, pid, number):
         os.kill(pid or os.getpid(), number)
 
+    def throw(self, graph):
+        return 1e9 * graph.vectors[0, 0]
+
     def signal_and_hang(self, _, pid, number):
         os.kill(pid, number)
         time.sleep(1000)

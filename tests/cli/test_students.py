@@ -1,5 +1,7 @@
 """`gpcalc md` with a student, and with heavier hydrogens."""
 
+import re
+
 import numpy as np
 import pytest
 from ase import Atoms, units
@@ -24,11 +26,10 @@ def files(tmp_path, toy):
     write_student(tmp_path / "other.safetensors", size=0.6, timestep_fs=0.5, safe_inner_steps=None)
 
 
-@pytest.mark.filterwarnings("ignore::gpcalc.GPCalcWarning")
 def test_multiple_time_steps_take_the_students_defaults_and_resume(gpcalc, refusal, files, tmp_path):
     line = "md water.xyz --temperature 300 --seed 1 --inner student.safetensors --log-interval 4 --hydrogen-mass 3"
-    with pytest.warns(GPCalcWarning, match=r"at step 0, .* at atom (\d+ \(O\)(, | and 2 more))+:"):
-        gpcalc(f"{line} -o whole --steps 12 --failed-frames whole/failed.xyz")
+    gpcalc(f"{line} -o whole --steps 12 --failed-frames whole/failed.xyz")
+    assert re.search(r"warning: at step 0, .* at atom (\d+ \(O\)(, | and 2 more))+:", gpcalc.said)
     gpcalc(f"{line} -o parts --steps 5")
     assert "was made with inner=" in refusal("md -o parts --resume --steps 12 --inner other.safetensors")
     gpcalc("md -o parts --resume --steps 12")

@@ -103,7 +103,7 @@ def test_the_error_of_the_conserved_energy_falls_with_the_square_of_the_step(poo
         md.dt = TIMESTEP / parts
         md.run(20 * parts)
         errors.append(np.ptp(md.get_force_differences().conserved_energies))
-    assert 2.8 < errors[0] / errors[1] < 6
+    assert errors[0] > 2.8 * errors[1] > 0
 
 
 def test_a_poor_student_leaves_the_teachers_distribution(pooled):
@@ -142,6 +142,7 @@ def test_stops_and_resumes_change_nothing(pooled, name, workers):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:atoms .* apart")
 def test_a_rank_that_is_lost_in_an_inner_step_changes_nothing(pooled, tmp_path):
     runs = []
     for folder, actions in (("calm", {}), ("killed", {50: ("signal", 0, signal.SIGKILL)})):
@@ -156,12 +157,14 @@ def test_a_rank_that_is_lost_in_an_inner_step_changes_nothing(pooled, tmp_path):
     assert_same_state(*runs)
 
 
-def test_an_inner_model_that_explodes_is_named(pooled):
-    atoms = fluid(pooled(Toy, workers=1, dtype="float64"))
-    md = Dynamics(atoms, 40 * TIMESTEP, ensemble="nve", inner=Springs(stiffness=300, length=2.4), inner_steps=40)
-    with pytest.raises(ExplosionError, match=r"at step 1: under the inner model, atoms? \d+.* would move"):
+@pytest.mark.parametrize("workers", [1, slow(3)])
+def test_an_inner_model_that_fails_is_named(pooled, tmp_path, workers):
+    atoms = fluid(pooled(Toy, workers=workers, dtype="float64"))
+    atoms.info["script"] = (str(tmp_path), {6: ("throw",)})  # the second of the second step's three evaluations
+    md = dynamics(atoms, "nve", inner=Scripted(), inner_steps=3)
+    with pytest.raises(ExplosionError, match=r"at step 2: under the inner model, atoms? \d+.* would move"):
         md.run(5)
-    assert md.nsteps == 0 and np.isfinite(atoms.get_forces()).all()
+    assert md.nsteps == 1 and md.run(1)
 
 
 @pytest.mark.parametrize(

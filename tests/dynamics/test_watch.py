@@ -77,6 +77,6 @@ def test_a_sound_run_that_the_user_heats_is_not_warned_of(pooled):
     md = Dynamics(atoms, 6 * units.fs, ensemble="nve", inner=Springs(stiffness=4.9), inner_steps=3)
     with warnings.catch_warnings(action="error"):
         md.run(20)
-        atoms.set_velocities(3 * atoms.get_velocities())
+        atoms.set_velocities(2 * atoms.get_velocities())
         md.run(180)
     assert np.ptp(md.get_force_differences().conserved_energies) > 0.2

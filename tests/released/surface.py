@@ -7,7 +7,7 @@ import inspect
 
 FUNCTIONS_AND_CLASSES = {
     "gpcalc": "GPCalculator CheckpointedRun Dynamics attach show_progress",
-    "gpcalc.dynamics.statistics": "HeatFluxes MeanSquaredDisplacements RadialDistributions",
+    "gpcalc.dynamics.statistics": "ForceDifferences HeatFluxes MeanSquaredDisplacements RadialDistributions",
     "gpcalc.plot": "conductivity domains overview thermodynamics timings",
     "gpcalc.testing": "check_model",
     "gpcalc.parallel": "Collectives CooperativeExchange Groups Prediction build_graph predict",

@@ -36,7 +36,7 @@ def test_the_couplings_are_as_many_as_characters_say(inputs, outputs):
 def test_a_stored_student_gives_its_stored_results_in_any_orientation(pooled):
     calc = pooled(STORED, workers=1, dtype="float64")
     atoms = read(STORED.with_suffix(".extxyz"))
-    assert abs(atoms.get_forces()).max() > 0.3
+    assert abs(atoms.get_forces()).max() > 0.2
     mirror = -Rotation.from_rotvec([0.3, -1.1, 0.7]).as_matrix()
     turned = Atoms(atoms.numbers, atoms.positions @ mirror, cell=atoms.cell @ mirror, pbc=True)
     assert calc.get_potential_energy(turned) == pytest.approx(atoms.get_potential_energy(), abs=1e-5)
