@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from gpcalc.catalogue.source import resolve_model
 from gpcalc.domain.structure import Structure
-from gpcalc.errors import InputError, NoHeatFlux
+from gpcalc.errors import InputError, NoHeatFlux, warn
 from gpcalc.motion.heat_flux import checked_velocities, convective_flux
 from gpcalc.pool.engine import Engine
 from gpcalc.pool.evaluation import Evaluation
@@ -24,6 +24,7 @@ from gpcalc.pool.jobs import hessian, step
 from gpcalc.pool.launchers.attached import attach
 from gpcalc.pool.report import Report
 from gpcalc.protocol.settings import Settings, did_you_mean
+from gpcalc.students.file import record_of
 
 _ALWAYS_RECORDED = ("model", "model_sha256", "dtype")
 _FLUXES = ("heat_flux", "heat_flux_potential")
@@ -148,6 +149,8 @@ class GPCalculator(Calculator):
         """Take an engine's arguments for this calculator's own, and drop any results."""
         self._engine = engine
         source = engine.source
+        if engine.settings.dispersion and record_of(source).get("dispersion"):
+            warn(f"{source.name} has learnt its teacher's dispersion, so with dispersion= that is counted twice")
         self.parameters = Parameters(model=source.name, model_sha256=source.sha256, **asdict(engine.settings))
         self.reset()
 

@@ -299,7 +299,12 @@ def test_notebook_6_thermal_conductivity(run_notebook):
 @pytest.mark.slow
 def test_notebook_7_student(run_notebook):
     """Even at toy size, the molecules keep the bond length of the teacher's water. The committed student is good."""
-    smaller = {"minutes=5": "minutes=0.8", "run(4000)": "run(500)", "run(40_000)": "run(1000)", "run(500)\n\n": "run(20)\n"}
+    smaller = {
+        "minutes=5": "minutes=0.8",
+        "run(4000)": "run(500)",
+        "run(40_000)": "run(1000)",
+        "run(500)\n\n": "run(20)\n",
+    }
     expression = "alone.get_rdf().distances[alone.get_rdf()['O', 'H'].argmax()]"
     printed, bond_length = run_notebook("7-student", expression, smaller)
     assert bond_length == pytest.approx(0.98, abs=0.041)

@@ -1,6 +1,6 @@
 """Distillation: make a small model for one system, from labels that a large one gives it. It runs in the driver.
 
-distil.py       `distil`: its start, and the files that it ends with
+distil.py       `distil`, the public function. Start here.
 task.py         its arguments
 rounds.py       the loop over its stages
 timetable.py    the stages, and how the minutes are shared between them
@@ -11,4 +11,5 @@ sampling.py     dynamics in those cells, and the teacher's labels for what it vi
 schooling.py    a new student, and its training
 examination.py  what is measured of the finished student
 report.py       that in words
+results.py      the files that it ends with
 """

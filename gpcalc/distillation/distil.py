@@ -1,37 +1,28 @@
 """Make a small model for one system, from labels that a large one gives it."""
 
 import contextlib
-import json
 import math
 import os
-import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ase import units
-from ase.data import chemical_symbols
 
 from gpcalc.calculator import GPCalculator, engine_of
-from gpcalc.distillation import checkpoint, report, sampling
+from gpcalc.distillation import checkpoint, report
 from gpcalc.distillation.cells import cells_for
 from gpcalc.distillation.checkpoint import State
-from gpcalc.distillation.examination import SAFE_DRIFT, Findings
+from gpcalc.distillation.results import Distilled, finish
 from gpcalc.distillation.rounds import Rounds
 from gpcalc.distillation.task import Task
-from gpcalc.distillation.timetable import Timetable, rounds_for
+from gpcalc.distillation.timetable import rounds_for
 from gpcalc.errors import GPCalcWarning, InputError, warn
 from gpcalc.pool.jobs.step import check_elements
-from gpcalc.runtime.files import replacing
-from gpcalc.runtime.signals import Interrupts, Terminated
-from gpcalc.students.file import RECORD, Student
 from gpcalc.students.frames import teacher_of
-from gpcalc.training import job, record
-from gpcalc.training.scores import pairs_of
+from gpcalc.training import job
 
 _USUAL_CELL = 200  # atoms
 _SMALLEST_CELL = 64
@@ -39,21 +30,6 @@ _WISHED_EVALUATIONS = 2000  # of the teacher, if it had all the time; with fewer
 _LEAST_EVALUATIONS = 60
 # Sampling and examining provoke these on purpose, and the report says what came of them.
 _EXPECTED_WARNINGS = r"atoms .* apart|from step .* drifts|at step .* out of its range"
-
-
-@dataclass(frozen=True)
-class Distilled:
-    """`distil` describes the attributes."""
-
-    path: Path
-    frames: Path
-    picture: Path
-    report: str
-    verdict: str
-    errors: dict[str, float]
-    speed_up: float
-    timestep: float
-    inner_steps: int | None
 
 
 def distil(
@@ -85,7 +61,7 @@ def distil(
     | `path` | The student. |
     | `frames` | What the teacher has labelled, as an extended XYZ file beside it. |
     | `report`, `picture` | The report's text, and the path of its PNG file. |
-    | `verdict` | `"good"`, `"poor"` or `"unstable"`. The last two also give a warning. |
+    | `verdict` | `"good"`, `"unproven"`, `"poor"` or `"unstable"`. All but the first also give a warning. |
     | `errors` | The root-mean-square errors on new frames, at their worst: `energy` in eV/atom, and `forces`. |
     | `speed_up` | The teacher's time per step over the student's. |
     | `timestep` | The student's, in ASE's units. |
@@ -113,7 +89,17 @@ def distil(
         ModelError: If the teacher cannot be read, or training diverges.
     """
     started = time.monotonic()
-    task = Task.checked(locals())
+    task = Task.checked(
+        structure=structure,
+        output=output,
+        temperature_K=temperature_K,
+        minutes=minutes,
+        timestep=timestep,
+        student=student,
+        frames=frames,
+        seed=seed,
+        overwrite=overwrite,
+    )
     saved = job.beside(task.path, ".checkpoint.npz")
     with job.calculator_for(model, calculator) as teacher, job.alone(task.path):
         identity = task.identity() | {"teacher": teacher_of(teacher.parameters) | {"teacher": None}}
@@ -124,10 +110,8 @@ def distil(
         with _without_expected_warnings():
             state = state or State(_affordable_size(task, teacher), rounds_for(task.minutes))
             with contextlib.closing(Rounds(task, teacher, state, saved, identity)) as rounds:
-                table = Timetable(60 * task.minutes, started - state.seconds, state.rounds, state.place)
-                outcome = _run(rounds, table)
-        assert rounds.school is not None
-        result = _finish(task, teacher, *outcome, np.array(rounds.school.errors), len(rounds.frames))
+                outcome = rounds.run(started)
+        result = finish(task, teacher, outcome)
         saved.unlink()
     if result.verdict != report.GOOD:
         warn(" ".join(result.report.splitlines()[:2]))
@@ -179,87 +163,3 @@ def _affordable_size(task: Task, teacher: GPCalculator) -> int:
             f"a good student needs about {math.ceil(_WISHED_EVALUATIONS * seconds / 60):,}"
         )
     return _SMALLEST_CELL
-
-
-def _run(rounds: Rounds, table: Timetable) -> tuple[Student, dict[str, float], Findings]:
-    with Interrupts(keep_handlers=True) as interrupts, table:
-        try:
-            return rounds.run(table, interrupts)
-        except (KeyboardInterrupt, Terminated):
-            rounds.save()
-            print(f"gpcalc: stopped after {table.elapsed():.0f} s; run the same again to go on", file=sys.stderr)
-            raise
-
-
-def _finish(
-    task: Task,
-    teacher: GPCalculator,
-    student: Student,
-    limits: dict[str, float],
-    findings: Findings,
-    training_errors: np.ndarray,
-    frames: int,
-) -> Distilled:
-    """Write the report, the picture and the student."""
-    verdict, _ = report.verdict_on(findings)
-    all_scores = [comparison.scores() for comparison in findings.comparisons]
-    errors = {kind: max(getattr(scores, kind) for scores in all_scores) for kind in ("energy", "forces")}
-    timestep_fs = round(task.timestep / units.fs, 9)
-    inner_steps = findings.safe_inner_steps
-    taught_by = teacher_of(teacher.parameters)
-    facts = taught_by | {
-        "labels": "model-labelled",
-        "elements": [chemical_symbols[number] for number in student.design.elements],
-        "formula": task.atoms.get_chemical_formula(),
-        "cell": task.atoms.cell.array.tolist(),
-        "pbc": task.atoms.pbc.tolist(),
-        **{name: np.asarray(task.atoms.info[name]).tolist() for name in ("charge", "spin") if name in task.atoms.info},
-        "temperatures_K": task.temperatures,
-        "hottest_K": sampling.hottest_for(max(task.temperatures)),
-        "timestep_fs": timestep_fs,
-        "safe_inner_steps": inner_steps,
-        "difference_limits": limits,
-        "frames": frames,
-        "minutes": task.minutes,
-        "rmse": errors,
-        "verdict": verdict,
-    }
-    origin, licence, citations = record.inheritance_of(engine_of(teacher).source)
-    details = {
-        "base_model": taught_by["teacher"],
-        "base_sha256": taught_by["teacher_sha256"],
-        "licence": licence,
-        RECORD: json.dumps(facts | {"citations_of_teacher": citations}),
-    }
-
-    title = f"{task.path.name}, a student of {taught_by['teacher']} for {facts['formula']}"
-    text = report.report_on(findings, task.path, task.minutes)
-    picture = job.beside(task.path, ".png")
-    report_path = job.beside(task.path, ".report.txt")
-    _draw(picture, title, findings, training_errors)
-    with replacing(report_path) as partial:
-        partial.write_text(f"{title}\nThe licence is the teacher's: {licence}\n\n{text}", encoding="utf-8")
-    with replacing(task.path) as partial:
-        partial.write_bytes(student.to_bytes(origin, details))
-    print(f"\n{text}\nWrote {task.path}, and beside it {frames:,} model-labelled frames, the report and a picture.")
-    print(f"The licence is the teacher's: {licence}", flush=True)
-    speed_up = findings.speed.teacher / findings.speed.student
-    return Distilled(task.path, task.frames_path, picture, text, verdict, errors, speed_up, task.timestep, inner_steps)
-
-
-def _draw(path: Path, title: str, findings: Findings, training_errors: np.ndarray) -> None:
-    from gpcalc.plot.distillation import distillation_figure  # a refusal should not wait for matplotlib's import
-
-    comparisons = findings.comparisons
-    figure = distillation_figure(
-        title,
-        training_errors,
-        forces=np.hstack([pairs_of(own.examples, own.found)["forces"] for own in comparisons]),
-        drifts={trial.inner_steps * findings.timestep / units.fs: trial.drift for trial in findings.outer_steps},
-        safe_drift=SAFE_DRIFT,
-        distributions=[
-            (own.kelvin, own.teacher.rdf, own.student.rdf) for own in comparisons if own.teacher.rdf and own.student.rdf
-        ],
-    )
-    with replacing(path) as partial:
-        figure.savefig(partial, dpi=110)

@@ -100,6 +100,7 @@ class Examiner:
         self._timestep = timestep
         self._timetable = timetable
         self._rng = rng
+        self._exploded: list[OuterStep] = []  # outer steps that had passed their trials
 
     def examine(self, walkers: Sequence[Walker], users_atoms: int) -> Findings:
         """Take a walker for each temperature. The speed is measured at up to the size of the user's structure."""
@@ -111,7 +112,8 @@ class Examiner:
         for place, walker in enumerate(walkers):
             seconds = left() / (len(walkers) - place)
             findings.comparisons.append(self._compare(walker, findings.safe_inner_steps, seconds))
-        return findings
+        trials = {trial.inner_steps: trial for trial in findings.outer_steps + self._exploded}
+        return findings._replace(outer_steps=list(trials.values()))
 
     def _dynamics(self, walker: Walker, calc: GPCalculator, inner_steps: int | None = None, **options: Any) -> Dynamics:
         atoms = walker.atoms.copy()
@@ -214,8 +216,15 @@ class Examiner:
         md = self._dynamics(walker, self._teacher, inner_steps, rdf_interval=3, rdf_cutoff=_RDF_CUTOFF)
         steps = _LONGEST_TEACHERS_RUN // (inner_steps or 1)
         examples = []
-        for _ in self._running(md, steps, seconds, f"the teacher at {walker.kelvin:g} K", interval=10):
-            examples.append(example_of(labelled_frame(md.atoms, self._teacher.results, {})))
+        deadline = time.monotonic() + seconds
+        try:
+            for _ in self._running(md, steps, seconds, f"the teacher at {walker.kelvin:g} K", interval=10):
+                examples.append(example_of(labelled_frame(md.atoms, self._teacher.results, {})))
+        except ExplosionError:
+            if inner_steps is None:
+                raise
+            self._exploded.append(OuterStep(inner_steps, md.get_time() / PICOSECOND, math.inf))
+            return self._teachers_run(walker, None, deadline - time.monotonic())
         examples = examples[len(examples) // 10 :]  # the run has started from a frame of the training
         return examples[:: len(examples) // _MOST_TEST_FRAMES + 1], Run(md.get_time() / PICOSECOND, md.get_rdf())
 

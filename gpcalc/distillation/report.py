@@ -6,15 +6,17 @@ from pathlib import Path
 
 from ase import units
 
-from gpcalc.distillation.examination import SAFE_DRIFT, Comparison, Findings, OuterStep
+from gpcalc.distillation.examination import PICOSECOND, SAFE_DRIFT, Comparison, Findings, OuterStep
 from gpcalc.dynamics.statistics import RadialDistributions
 
 GOOD = "good"
 POOR = "poor"
 UNSTABLE = "unstable"
+UNPROVEN = "unproven"
 
 _POOR_SHARE = 0.12  # of the teacher's RMS force
 _NEGLIGIBLE_ERROR = 0.005  # eV/Å
+_LEAST_STEPS = 1000  # of its own run, for a student to count as stable
 _SECONDS_PER_DAY = 86400
 _MOST_PAIRS = 10  # whose peaks are listed
 
@@ -29,13 +31,15 @@ def verdict_on(findings: Findings) -> tuple[str, str]:
         if comparison.scores().forces > max(_POOR_SHARE * comparison.rms_force(), _NEGLIGIBLE_ERROR):
             return POOR, f"at {comparison.kelvin:g} K, its force error is {_share(comparison)} of the forces"
     shortest = min(comparison.student.picoseconds for comparison in findings.comparisons)
+    if shortest * PICOSECOND < _LEAST_STEPS * findings.timestep:
+        return UNPROVEN, f"there was time to run it for only {shortest:.3g} ps"
     return GOOD, f"it ran stably for {shortest:.3g} ps, and its force error is below {_POOR_SHARE:.0%} of the forces"
 
 
 def advice_on(path: Path, minutes: float) -> str:
     """Say what to try with a student that is not good."""
     return (
-        f"Distil on from it for longer, with --student {shlex.quote(str(path))} --minutes {3 * minutes:g}. If that "
+        f"Distil on from it for longer, with --student {shlex.quote(str(path))} --minutes {max(3 * minutes, 10):g}. If that "
         "does not help, ask for fewer or lower temperatures, or for a shorter --timestep. Until then, use it only "
         "with --inner, where the forces stay the teacher's."
     )

@@ -1,9 +1,10 @@
 """Take a distillation through its stages, and keep its files such that it can go on after a kill."""
 
 import os
+import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ase.io
 import numpy as np
@@ -22,7 +23,7 @@ from gpcalc.distillation.timetable import Timetable
 from gpcalc.dynamics.pairing import calculator_like
 from gpcalc.errors import InputError, warn
 from gpcalc.formats.frames import frames_in
-from gpcalc.runtime.signals import Interrupts
+from gpcalc.runtime.signals import Interrupts, Terminated
 from gpcalc.students.file import Student
 from gpcalc.students.frames import DIFFERENCES, append_frames, teacher_of
 from gpcalc.training.job import beside
@@ -32,15 +33,19 @@ _MOST_HARD_WALKERS = 6
 _MOST_HARD_CUTS = 20  # of large frames, since each takes a while
 
 
+class Outcome(NamedTuple):
+    student: Student
+    limits: dict[str, float]  # the range of each element's errors, in eV/Å
+    findings: Findings
+    training_errors: np.ndarray  # as in `School`
+    frames: int
+
+
 class Rounds:
-    """One job's part of a distillation. It must be closed.
+    """One job's part of a distillation. It runs once, and must be closed."""
 
-    Attributes:
-        frames: All that have been labelled.
-        school: The student, once there is one.
-    """
-
-    school: School | None = None
+    _table: Timetable  # `run` sets these two
+    _interrupts: Interrupts
 
     def __init__(self, task: Task, teacher: GPCalculator, state: State, saved: Path, identity: dict[str, Any]) -> None:
         self._task = task
@@ -49,6 +54,7 @@ class Rounds:
         self._saved = saved
         self._identity = identity
         self._last_save = time.monotonic()
+        self._own_school: School | None = None  # once there is a student
         self._pool: GPCalculator | None = None  # the student's
         self._rng = np.random.default_rng([task.seed, round(1000 * state.seconds)])
 
@@ -60,23 +66,35 @@ class Rounds:
         chosen = self._hard_cells[:: len(self._hard_cells) // _MOST_HARD_WALKERS + 1]
         walkers += [Walker(cell.copy(), max(task.temperatures)) for cell in chosen]
         _put_back(walkers, state.motion)
-        self._sampler = Sampler(teacher, walkers, task.timestep, self._rng)
+        self._sampler = Sampler(teacher, walkers, task.timestep, task.teachers_timestep, self._rng)
 
-        self.frames = self._stored_frames()
-        self._frames_written = len(self.frames)
+        self._frames = self._stored_frames()
+        self._frames_written = len(self._frames)
         if state.student:
             student = Student.read(ModelSource(str(saved), state.student))
-            self.school = School(student, task.earlier is None, state.errors.tolist(), self._rng)
+            self._own_school = School(student, task.earlier is None, state.errors.tolist(), self._rng)
 
     def close(self) -> None:
         if self._pool is not None:
             self._pool.close()
 
-    def run(self, table: Timetable, interrupts: Interrupts) -> tuple[Student, dict[str, float], Findings]:
-        """Return the finished student, the range of its errors, and what has been measured of it."""
-        self._table = table
-        self._interrupts = interrupts
-        self.save()
+    def run(self, started: float) -> Outcome:
+        """Go through the stages that are left. `started` is when this job began, by `time.monotonic`."""
+        state = self._state
+        self._table = Timetable(60 * self._task.minutes, started - state.seconds, state.rounds, state.place)
+        with Interrupts(keep_handlers=True) as self._interrupts, self._table:
+            try:
+                return self._go_through_stages()
+            except (KeyboardInterrupt, Terminated):
+                self._save()
+                print(
+                    f"gpcalc: stopped after {self._state.seconds:.0f} s; run the same again to go on", file=sys.stderr
+                )
+                raise
+
+    def _go_through_stages(self) -> Outcome:
+        table = self._table
+        self._save()
         while table.kind != timetable.EXAMINE:
             if table.kind == timetable.SEED:
                 self._seed()
@@ -85,23 +103,24 @@ class Rounds:
             else:
                 self._train()
             table.next_stage()
-            self.save()
+            self._save()
 
         school = self._school()
-        student, limits = school.graduate(engine_of(self._pool or self._new_pool(school.student)), self.frames)
+        student, limits = school.graduate(engine_of(self._pool or self._new_pool(school.student)), self._frames)
         walkers = self._sampler.walkers[: len(self._task.temperatures)]
         for walker in walkers:
             self._sampler.warm_up(walker)
         examiner = Examiner(self._teacher, self._new_pool(student), self._task.timestep, table, self._rng)
-        return student, limits, examiner.examine(walkers, len(self._task.atoms))
+        findings = examiner.examine(walkers, len(self._task.atoms))
+        return Outcome(student, limits, findings, np.array(school.errors), len(self._frames))
 
-    def save(self) -> None:
+    def _save(self) -> None:
         """Write the new frames, and then the checkpoint that counts them. An examination starts afresh."""
         table = self._table
         with self._interrupts.held():
-            if self._frames_written < len(self.frames):
-                append_frames(self._task.frames_path, self.frames[self._frames_written :])
-                self._frames_written = len(self.frames)
+            if self._frames_written < len(self._frames):
+                append_frames(self._task.frames_path, self._frames[self._frames_written :])
+                self._frames_written = len(self._frames)
                 self._state = self._state._replace(frames_bytes=self._task.frames_path.stat().st_size)
             is_examined_again = table.kind == timetable.EXAMINE and self._state.place == int(table.place())
             if not is_examined_again:
@@ -110,20 +129,20 @@ class Rounds:
                     seconds=table.elapsed(),
                     motion=np.concatenate([_motion_of(walker.atoms) for walker in self._sampler.walkers]),
                 )
-            if self.school is not None:
-                errors = np.reshape(self.school.errors, (-1, 2))
-                self._state = self._state._replace(student=self.school.student.to_bytes(), errors=errors)
+            if self._own_school is not None:
+                errors = np.reshape(self._own_school.errors, (-1, 2))
+                self._state = self._state._replace(student=self._own_school.student.to_bytes(), errors=errors)
             checkpoint.save(self._saved, self._state, self._identity)
             self._last_save = time.monotonic()
 
     def _go_on(self, news: str) -> None:
         self._table.show(news)
         if time.monotonic() - self._last_save > _SECONDS_PER_CHECKPOINT:
-            self.save()
+            self._save()
 
     def _school(self) -> School:
-        assert self.school is not None, "the first stage makes it"
-        return self.school
+        assert self._own_school is not None, "the first stage makes it"
+        return self._own_school
 
     def _new_pool(self, student: Student) -> GPCalculator:
         """Start ranks with the student as it is now. That also gives its radial tables new knots."""
@@ -133,31 +152,31 @@ class Rounds:
 
     def _seed(self) -> None:
         task = self._task
-        if not self.frames:
+        if not self._frames:
             first_frames = self._earlier_frames()
             for cell in self._hard_cells:
                 first_frames += self._sampler.label(cell, ASTRAY, max(task.temperatures))
-            self.frames += first_frames
+            self._frames += first_frames
         self._sample(student=None)
-        if not self.frames:
+        if not self._frames:
             raise InputError("the teacher's own dynamics explodes: check the structure, temperatures and time step")
         if task.earlier is None:
-            student = new_student(self.frames, task.elements, engine_of(self._teacher).start().cutoff, self._rng)
+            student = new_student(self._frames, task.elements, engine_of(self._teacher).start().cutoff, self._rng)
         else:
             student = Student.read(task.earlier)
-        self.school = School(student, task.earlier is None, [], self._rng)
+        self._own_school = School(student, task.earlier is None, [], self._rng)
 
     def _sample(self, student: GPCalculator | None) -> None:
         if student is not None:
             student.start()
         for frame in self._sampler.sample(student, self._table):
-            self.frames.append(frame)
-            self._go_on(f"{len(self.frames):,} frames")
+            self._frames.append(frame)
+            self._go_on(f"{len(self._frames):,} frames")
 
     def _train(self) -> None:
         school = self._school()
         engine = engine_of(self._pool or self._new_pool(school.student))
-        for _ in school.train(engine, self.frames, self._table):
+        for _ in school.train(engine, self._frames, self._table):
             recent = np.median([error for _, error in school.errors[-50:]])
             self._go_on(f"{1e3 * recent:.0f} meV/Å")
 

@@ -28,7 +28,7 @@ _MOST_EXTRA_KELVIN = 350.0  # of a harsh excursion; below this, it is up to twic
 _SCALES = (0.975, 1.02)  # of its cell's lengths
 _SHEAR = 0.005  # the standard deviation of each of its strains beyond that
 _FRAMES_PER_EXCURSION = 12
-_TEACHERS_STRIDE = 3  # steps between frames; they are twice as long as a student's
+_TEACHERS_STRIDE = 3  # steps between frames
 _LEAST_STRIDE = 20
 _MOST_FRAMES_PER_STAGE = 500
 _RATTLED_SHARE = 0.12  # of the frames, and of the atoms in one
@@ -65,10 +65,18 @@ class Sampler:
         walkers: They take turns. The first ones are those of the first cell, one for each temperature.
     """
 
-    def __init__(self, teacher: GPCalculator, walkers: list[Walker], timestep: float, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        teacher: GPCalculator,
+        walkers: list[Walker],
+        timestep: float,
+        teachers_timestep: float,
+        rng: np.random.Generator,
+    ) -> None:
         self.walkers = walkers
         self._teacher = teacher
         self._timestep = timestep
+        self._teachers_timestep = teachers_timestep
         self._rng = rng
         self._excursions = 0
         self._seconds_per_label = 0.0
@@ -115,7 +123,7 @@ class Sampler:
                 atoms.cell = atoms.cell.array @ deformation
                 atoms.positions = atoms.positions @ deformation
 
-        timestep = 2 * self._timestep if student is None else self._timestep
+        timestep = self._teachers_timestep if student is None else self._timestep
         damping = (60 if is_harsh or student is None else 400) * timestep
         md = Dynamics(atoms, timestep, temperature_K=kelvin, damping=damping, seed=int(rng.integers(2**32)))
         for _ in range(_FRAMES_PER_EXCURSION):

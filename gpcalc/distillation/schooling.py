@@ -40,8 +40,9 @@ _LEAST_STEPS = 3  # in a stage
 _ATOMS_PER_RANK = 200  # in a batch
 _MOST_FRAMES_PER_RANK = 6
 
-_ATOMS_FOR_LIMITS = 60_000
-_MARGIN = 1.5  # on the errors that training has seen, since a long run has many more chances
+_ATOMS_FOR_LIMITS = 300_000  # at most, and
+_FRAMES_FOR_LIMITS = 1500
+_MARGIN = 1.25  # on the largest error that training has seen, since a long run has many more chances
 _LEAST_LIMIT = 0.02  # eV/Å
 
 
@@ -150,8 +151,8 @@ class School:
         """Return the student with its reference energies refitted, and the range of each element's errors in eV/Å."""
         student = self.student
         thermal = [frame for frame in frames if _is_thermal(frame)] or frames
-        stride = min(sum(map(len, thermal)) // _ATOMS_FOR_LIMITS + 1, len(thermal))
-        examples = [example_of(frame) for frame in thermal[:: max(stride, len(thermal) // 400)]]
+        stride = 1 + max(sum(map(len, thermal)) // _ATOMS_FOR_LIMITS, len(thermal) // _FRAMES_FOR_LIMITS)
+        examples = [example_of(frame) for frame in thermal[::stride]]
         found = learn.run(engine, student.weights.astype(engine.settings.dtype), examples).found
         pairs = list(zip(examples, found, strict=True))
 
@@ -163,7 +164,7 @@ class School:
         limits = {}
         for number in elements:
             own = errors[numbers == number] if number in numbers else errors
-            limits[chemical_symbols[number]] = max(_MARGIN * float(np.quantile(own, 0.9999)), _LEAST_LIMIT)
+            limits[chemical_symbols[number]] = max(_MARGIN * float(own.max()), _LEAST_LIMIT)
         return student, limits
 
 

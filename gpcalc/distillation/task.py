@@ -1,7 +1,6 @@
 """The arguments of `distil`, checked and with their defaults filled in."""
 
 import hashlib
-import math
 import os
 from collections import deque
 from pathlib import Path
@@ -27,7 +26,8 @@ _MOST_TEMPERATURES = 10
 _MOST_HARD_FRAMES = 1000
 _MOST_MINUTES = 100_000
 # The default time step in fs, for structures whose lightest atom is below each mass.
-_TIMESTEPS = {4.1: 0.5, 21.0: 1.0, math.inf: 2.0}
+_TIMESTEPS = {4.1: 0.5, 21.0: 1.0}
+_LONGEST_TIMESTEP = 2.0
 
 
 class Task(NamedTuple):
@@ -41,35 +41,50 @@ class Task(NamedTuple):
     seed: int
 
     @classmethod
-    def checked(cls, given: dict[str, Any]) -> "Task":
-        """Take the arguments by their names, or raise an `InputError` that names the bad one."""
-        path = checked_output(given["output"], may_exist=given["overwrite"])
+    def checked(
+        cls,
+        *,
+        structure: Any,
+        output: Any,
+        temperature_K: Any,
+        minutes: Any,
+        timestep: Any,
+        student: Any,
+        frames: Any,
+        seed: Any,
+        overwrite: bool,
+    ) -> "Task":
+        """Take the arguments of `distil`, or raise an `InputError` that names the bad one."""
+        path = checked_output(output, may_exist=overwrite)
         if path.suffix.lower() == ".pth":
             raise InputError("a student is no SevenNet, so it cannot be a .pth file: let the name end in .safetensors")
-        temperatures = tuple(dict.fromkeys(targets("temperature_K", given["temperature_K"])))
+        temperatures = tuple(dict.fromkeys(targets("temperature_K", temperature_K)))
         if not 1 <= len(temperatures) <= _MOST_TEMPERATURES or min(temperatures) <= 0:
             raise InputError(
-                f"temperature_K must be from 1 to {_MOST_TEMPERATURES} numbers above 0, not {given['temperature_K']!r}"
+                f"temperature_K must be from 1 to {_MOST_TEMPERATURES} numbers above 0, not {temperature_K!r}"
             )
-        minutes = positive("minutes", given["minutes"])
+        minutes = positive("minutes", minutes)
         if minutes > _MOST_MINUTES:
             raise InputError(f"minutes may be at most {_MOST_MINUTES:,}, but is {minutes:g}")
 
-        atoms = _structures("structure", given["structure"], most=1)[-1]
-        hard_frames = [] if given["frames"] is None else _structures("frames", given["frames"], _MOST_HARD_FRAMES + 1)
+        atoms = _structures("structure", structure, most=1)[-1]
+        hard_frames = [] if frames is None else _structures("frames", frames, _MOST_HARD_FRAMES + 1)
         if len(hard_frames) > _MOST_HARD_FRAMES:
             raise InputError(f"frames may be at most {_MOST_HARD_FRAMES:,}: choose some of them")
-        lightest = atoms.get_masses().min()
-        usual = next(step for mass, step in _TIMESTEPS.items() if not lightest >= mass) * units.fs
-        timestep = usual if given["timestep"] is None else positive("timestep", given["timestep"])
-        earlier = None if given["student"] is None else resolve_model(given["student"])
-        task = cls(atoms, path, temperatures, minutes, timestep, earlier, hard_frames, count("seed", given["seed"]))
+        timestep = _usual_timestep(atoms) if timestep is None else positive("timestep", timestep)
+        earlier = None if student is None else resolve_model(student)
+        task = cls(atoms, path, temperatures, minutes, timestep, earlier, hard_frames, count("seed", seed))
         task._check_earlier()
         return task
 
     @property
     def elements(self) -> list[int]:
         return np.unique(np.concatenate([atoms.numbers for atoms in [self.atoms, *self.hard_frames]])).tolist()
+
+    @property
+    def teachers_timestep(self) -> float:
+        """That of the first frames, which need only be varied, and are costly."""
+        return 2 * min(self.timestep, _usual_timestep(self.atoms))
 
     @property
     def frames_path(self) -> Path:
@@ -99,6 +114,11 @@ class Task(NamedTuple):
             raise InputError(f"{self.earlier.name} does not know the element {symbol}: distil a new student")
         if self.path.exists() and self.path.samefile(self.earlier.name):
             raise InputError(f"the new student cannot replace {self.earlier.name}, which it starts from")
+
+
+def _usual_timestep(atoms: Atoms) -> float:
+    lightest = atoms.get_masses().min()
+    return units.fs * next((step for mass, step in _TIMESTEPS.items() if lightest < mass), _LONGEST_TIMESTEP)
 
 
 def _structures(name: str, given: Any, most: int) -> list[Atoms]:

@@ -45,7 +45,7 @@ def distillation_figure(
     stretches = np.array_split(errors, min(_STRETCHES, len(errors)))
     seconds, medians = np.transpose([np.median(stretch, axis=0) for stretch in stretches])
     axes.plot(seconds / 60, 1e3 * medians, marker=".")
-    axes.set(xlabel="Minutes", ylabel="Force RMSE in training, meV/Å", yscale="log")
+    axes.set(xlabel="Minutes", ylabel="Force RMSE in training, meV/Å", yscale="log" if medians.all() else "linear")
 
     axes = figure.add_subplot(rows, _COLUMNS, 2)
     teachers, students = forces[:, :: forces.shape[1] // _MOST_POINTS + 1]

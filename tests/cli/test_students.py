@@ -31,6 +31,7 @@ def test_multiple_time_steps_take_the_students_defaults_and_resume(gpcalc, refus
     gpcalc(f"{line} -o whole --steps 12 --failed-frames whole/failed.xyz")
     assert re.search(r"warning: at step 0, .* at atom (\d+ \(O\)(, | and 2 more))+:", gpcalc.said)
     gpcalc(f"{line} -o parts --steps 5")
+    write_student(tmp_path / "other.safetensors", size=0.6, **RECORD)
     assert "was made with inner=" in refusal("md -o parts --resume --steps 12 --inner other.safetensors")
     gpcalc("md -o parts --resume --steps 12")
 

@@ -32,11 +32,12 @@ def metadata_of(path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The student is")
 def test_a_crystal_is_learnt_and_the_student_goes_on_from_its_failures(pooled, tmp_path, capsys):
     teacher = pooled(workers=2)
     result = distil(copper(6), teacher, tmp_path / "copper.safetensors", temperature_K=400, minutes=0.8)
     assert "in blocks of its lattice" in capsys.readouterr().out
-    assert result.verdict == "good" and result.speed_up > 1 and result.timestep == 2 * units.fs
+    assert result.verdict in ("good", "unproven") and result.speed_up > 1 and result.timestep == 2 * units.fs
     assert all(word in result.report for word in ("never trained on", "ns/day", "Cu-Cu", "outer step"))
     assert result.picture.stat().st_size > 20_000 and not list(tmp_path.glob("*.npz"))
 
@@ -133,17 +134,18 @@ def test_bad_input_is_refused_and_leaves_nothing(pooled, tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    ("error", "instability", "opening"),
+    ("error", "picoseconds", "instability", "opening"),
     [
-        (0.05, None, "The student is good"),
-        (0.3, None, "The student is poor: at 300 K, its force error is 30.0% of the forces.\nDistil on from it"),
-        (0.05, "it exploded", "The student is unstable: at 300 K, after 2 ps, it exploded.\nDistil on from it"),
+        (0.05, 2, None, "The student is good"),
+        (0.05, 0.4, None, "The student is unproven: there was time to run it for only 0.4 ps.\nDistil on from it"),
+        (0.3, 2, None, "The student is poor: at 300 K, its force error is 30.0% of the forces.\nDistil on from it"),
+        (0.05, 2, "it exploded", "The student is unstable: at 300 K, after 2 ps, it exploded.\nDistil on from it"),
     ],
 )
-def test_the_report_calls_a_student_what_it_is(tmp_path, error, instability, opening):
+def test_the_report_calls_a_student_what_it_is(tmp_path, error, picoseconds, instability, opening):
     example = example_of(labelled_frame(molecule("H2O"), {"energy": 0.0, "forces": np.ones((3, 3))}, {}))
     found = example.labels._replace(forces=example.labels.forces + error)
-    comparison = Comparison(300, Run(1, None), Run(2, None), instability, [example], [found])
+    comparison = Comparison(300, Run(1, None), Run(picoseconds, None), instability, [example], [found])
     trials = [OuterStep(4, 1, 1e-5), OuterStep(5, 1, -1e-4), OuterStep(6, 1, -3e-4)]
     text = report.report_on(Findings(0.5 * units.fs, Speed(9, 0.0432, 0.00216), trials, [comparison]), tmp_path, 10)
     assert text.startswith(opening)

@@ -10,8 +10,8 @@ from ase.io import read
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.transform import Rotation
 
-from benchmarks.structures import water
-from gpcalc import GPCalculator, InputError, ModelError
+from benchmarks.structures import heat, water
+from gpcalc import GPCalculator, GPCalcWarning, InputError, ModelError, train
 from gpcalc.catalogue.source import resolve_model
 from gpcalc.students.file import Student
 from gpcalc.students.products import products
@@ -63,6 +63,24 @@ def test_the_core_is_the_universal_repulsion_faded_out(tmp_path):
     screening = np.exp(-np.outer(x, [3.2, 0.9423, 0.4029, 0.2016])) @ [0.1818, 0.5099, 0.2802, 0.02817]
     fading = 1 - 10 * (distances / 2) ** 3 + 15 * (distances / 2) ** 4 - 6 * (distances / 2) ** 5
     assert found == pytest.approx([*(14.3996 * 64 / distances * screening * fading), 0], rel=3e-3)
+
+
+@pytest.mark.slow
+def test_it_has_a_hessian_and_a_heat_flux_and_can_be_fine_tuned(pooled, tmp_path):
+    atoms = heat(sheared(water(2)), 300)
+    fused, plain = (pooled(STORED, workers=1, dtype="float64", kernels=kind) for kind in ("fused", "plain"))
+    assert_allclose(fused.get_hessian(atoms), plain.get_hessian(atoms), atol=1e-5)
+    assert_allclose(fused.get_property("heat_flux", atoms), plain.get_property("heat_flux", atoms), atol=1e-6)
+    atoms.info["REF_energy"], atoms.arrays["REF_forces"] = -50.0, 2 * fused.get_forces(atoms)
+    tuned = train([atoms], fused, tmp_path / "tuned.safetensors", validation=0, epochs=60)
+    assert tuned.after["forces"] < tuned.before["forces"] / 2
+    with GPCalculator(tuned.path, workers=1) as calc:
+        assert calc.get_potential_energy(atoms) == pytest.approx(-50, abs=1e-3)
+
+
+def test_dispersion_that_was_learnt_is_not_added_again_in_silence(tmp_path):
+    with pytest.warns(GPCalcWarning, match="counted twice"):
+        GPCalculator(write_student(tmp_path / "with.safetensors", dispersion="pbe"), dispersion="pbe")
 
 
 def test_the_file_is_read_back_and_damage_is_refused(tmp_path):
