@@ -76,5 +76,6 @@ def bonds_of(structure: Structure) -> Pairs:
 
 def groups_of(atoms: int, bonds: Pairs) -> np.ndarray:
     """Return [atoms]: the same number for atoms that these bonds connect."""
-    matrix = coo_array((np.ones(len(bonds.first), bool), (bonds.first, bonds.second)), shape=(atoms, atoms))
+    ends = bonds.first.astype(np.int32), bonds.second.astype(np.int32)
+    matrix = coo_array((np.ones(len(bonds.first), bool), ends), shape=(atoms, atoms))
     return connected_components(matrix, directed=False)[1]

@@ -13,7 +13,9 @@ FUNCTIONS_AND_CLASSES = {
     "gpcalc.parallel": "Collectives CooperativeExchange Groups Prediction build_graph predict",
     "gpcalc.nn": "FeedForward Float8 Float8Gradients NeighbourAttention attend attend_float8",
 }
-INTERNAL_METHODS = "stops", "setup", "variables", "set_variables", "from_variables"  # they serve checkpoints
+# They serve checkpoints and logs.
+INTERNAL_METHODS = "stops", "setup", "variables", "set_variables", "from_variables", "from_rows"
+INTERNAL_METHODS += ("last_force_differences",)
 ERRORS = "ExplosionError", "GPCalcError", "GPCalcWarning", "InputError", "ModelError", "WorkerError"
 
 
