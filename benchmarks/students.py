@@ -16,7 +16,6 @@ from benchmarks.dynamics import alternate, ratio
 from benchmarks.structures import argyrodite, heat, water
 from gpcalc import Dynamics, GPCalculator, distil
 from gpcalc.catalogue.source import resolve_model
-from gpcalc.students.file import record_of
 
 _PICOSECOND = 1000 * units.fs
 _PARTS = ("speed", "drift", "structure", "hot")
@@ -54,7 +53,7 @@ class Bench:
     """`scale` shortens every run, and shrinks every structure, by one factor."""
 
     def __init__(self, system: System, teacher: GPCalculator, student: GPCalculator, path: Path, scale: float) -> None:
-        record = record_of(resolve_model(path))
+        record = resolve_model(path).distillation
         self._system = system
         self._teacher = teacher
         self._student = student

@@ -24,7 +24,6 @@ from gpcalc.pool.jobs import hessian, step
 from gpcalc.pool.launchers.attached import attach
 from gpcalc.pool.report import Report
 from gpcalc.protocol.settings import Settings, did_you_mean
-from gpcalc.students.file import record_of
 
 _ALWAYS_RECORDED = ("model", "model_sha256", "dtype")
 _FLUXES = ("heat_flux", "heat_flux_potential")
@@ -149,7 +148,7 @@ class GPCalculator(Calculator):
         """Take an engine's arguments for this calculator's own, and drop any results."""
         self._engine = engine
         source = engine.source
-        if engine.settings.dispersion and record_of(source).get("dispersion"):
+        if engine.settings.dispersion and source.distillation.get("dispersion"):
             warn(f"{source.name} has learnt its teacher's dispersion, so with dispersion= that is counted twice")
         self.parameters = Parameters(model=source.name, model_sha256=source.sha256, **asdict(engine.settings))
         self.reset()
@@ -262,7 +261,7 @@ class GPCalculator(Calculator):
         with self._engine.lock:
             atoms = self._given_or_last(atoms)
             wanted = set(properties or ())
-            if wanted & {"stress", "stresses"} and not _structure(atoms).volume:
+            if wanted & {"stress", "stresses"} and not structure_of(atoms).volume:
                 raise PropertyNotImplementedError("stress needs a volume, but the cell is missing or not 3D")
             fluxes = {name: self._fluxes_of(atoms)[name].copy() for name in wanted.intersection(_FLUXES)}
             evaluation = self._evaluation
@@ -278,7 +277,7 @@ class GPCalculator(Calculator):
         """Run one step on the pool, and store its results beside a copy of the atoms."""
         self.reset()  # whatever fails below, old results are not left beside new positions
         snapshot = _copy_without_info(atoms)
-        structure = replace(_structure(snapshot), info=dict(atoms.info))
+        structure = replace(structure_of(snapshot), info=dict(atoms.info))
         evaluation = step.run(self._engine, structure, velocities)
         self._store(snapshot, atoms, evaluation)
         return evaluation
@@ -357,7 +356,7 @@ class GPCalculator(Calculator):
             ModelError: If the derivatives are not finite.
         """
         with self._engine.lock:
-            return hessian.matrix(self._engine, _structure(self._given_or_last(atoms)), indices)
+            return hessian.matrix(self._engine, structure_of(self._given_or_last(atoms)), indices)
 
     def get_hessian_product(self, atoms: Atoms, vectors: ArrayLike) -> np.ndarray:
         """Multiply the Hessian by vectors without forming it, which suits structures too large for the matrix.
@@ -374,7 +373,7 @@ class GPCalculator(Calculator):
             ModelError: If the derivatives are not finite.
         """
         with self._engine.lock:
-            return hessian.products(self._engine, _structure(self._given_or_last(atoms)), vectors)
+            return hessian.products(self._engine, structure_of(self._given_or_last(atoms)), vectors)
 
     # Arguments and descriptions
 
@@ -448,7 +447,7 @@ class GPCalculator(Calculator):
         facts = {"Model": ", ".join(details)}
         entry = source.entry
         if source.details:
-            making = "Distilled from" if "distillation" in source.details else "Fine-tuned from"
+            making = "Distilled from" if source.distillation else "Fine-tuned from"
             facts[making] = source.details.get("base_model", "")
         if entry is None:
             facts["Licence"] = "unknown: see where the model came from"
@@ -524,7 +523,8 @@ def _copy_without_info(atoms: Atoms) -> Atoms:
     return shallow.copy()
 
 
-def _structure(atoms: Atoms) -> Structure:
+def structure_of(atoms: Atoms) -> Structure:
+    """Return what gpcalc needs of the atoms. The numbers and the positions are shared with them."""
     return Structure(
         numbers=atoms.numbers,
         positions=np.ascontiguousarray(atoms.positions, dtype=np.float64),

@@ -19,8 +19,9 @@ from gpcalc.errors import ModelError
 
 FORMAT = "gpcalc model"
 VERSION = 1
+DISTILLATION = "distillation"
 # Further metadata of a fine-tuned or a distilled model.
-DETAILS = ("base_model", "base_sha256", "licence", "head", "training", "distillation")
+DETAILS = ("base_model", "base_sha256", "licence", "head", "training", DISTILLATION)
 DAMAGED_SAFETENSORS = "it is a truncated or damaged safetensors file"
 
 _HEADER_START = 8  # bytes

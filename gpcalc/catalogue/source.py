@@ -9,6 +9,7 @@ import contextlib
 import copy
 import difflib
 import hashlib
+import json
 import os
 import pickle
 import sys
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from gpcalc.catalogue import fairchem, isolated_atoms
-from gpcalc.catalogue.converted import DETAILS, contents_in_place, converted_header
+from gpcalc.catalogue.converted import DETAILS, DISTILLATION, contents_in_place, converted_header
 from gpcalc.catalogue.entries import ENTRIES, Entry, find_entry
 from gpcalc.catalogue.experts import Experts, take_experts
 from gpcalc.catalogue.fetch import fetch, locate
@@ -83,6 +84,11 @@ class ModelSource:
         """What a fine-tuned or a distilled model's file records of its making. For any other model it is empty."""
         header = {} if self.is_module else converted_header(self.content)
         return {name: header[name] for name in DETAILS if name in header}
+
+    @cached_property
+    def distillation(self) -> dict[str, Any]:
+        """What a student's file records of its teacher and its conditions. For any other model it is empty."""
+        return json.loads(self.details.get(DISTILLATION, "{}"))
 
     def trained_head(self, head: str | None) -> str | None:
         """Return the head to load, given the user's choice. Fine-tuning one head spoils the others."""

@@ -5,7 +5,8 @@ import sys
 import numpy as np
 from ase import Atoms
 
-from gpcalc.domain.structure import Structure, check_geometry, list_briefly
+from gpcalc.calculator import structure_of
+from gpcalc.domain.structure import check_geometry, list_briefly
 from gpcalc.errors import InputError, warn
 
 
@@ -17,7 +18,7 @@ def repartition(atoms: Atoms, hydrogen_mass: float) -> None:
     """
     from gpcalc.domain.bonds import HYDROGEN, bonds_of  # other runs should not wait for SciPy's import
 
-    structure = Structure(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc)
+    structure = structure_of(atoms)
     check_geometry(structure)
     bonds = bonds_of(structure)
     bonds = bonds.where((atoms.numbers[bonds.first] == HYDROGEN) & (atoms.numbers[bonds.second] != HYDROGEN))

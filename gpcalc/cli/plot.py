@@ -5,9 +5,9 @@ from pathlib import Path
 
 from gpcalc.cli import options
 from gpcalc.errors import InputError
+from gpcalc.motion.recipe import PICOSECOND
 from gpcalc.runs.conductivity import Conductivity
 from gpcalc.runs.green_kubo import conductivity_of, thermal_conductivity
-from gpcalc.runs.log import PICOSECOND
 from gpcalc.runs.records import Records, coefficients_of
 from gpcalc.runtime.files import replacing
 

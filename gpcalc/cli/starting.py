@@ -23,7 +23,6 @@ from gpcalc.cli.resuming import check_same_start, fingerprint
 from gpcalc.cli.structures import read_frame
 from gpcalc.errors import InputError
 from gpcalc.runs.checkpoint import Checkpoint
-from gpcalc.students.file import record_of
 
 # The options that define a run. Those that are not given a value here default to None.
 _DEFAULTS: dict[str, Any] = dict.fromkeys(("temperature", "pressure", "thermostat", "seed", "charge", "spin"))
@@ -88,7 +87,7 @@ def _students_timestep(args: argparse.Namespace, defaults: dict[str, Any]) -> di
     path = args.inner or args.model or defaults["model"]
     if args.timestep is not None or not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_STUDENT:
         return {}
-    record = record_of(resolve_model(path))
+    record = resolve_model(path).distillation
     if not record:
         return {}
     steps = 1 if args.inner is None else args.inner_steps or record["safe_inner_steps"]

@@ -4,10 +4,10 @@ import numpy as np
 from ase import Atoms
 from scipy.spatial.transform import Rotation
 
+from gpcalc.calculator import structure_of
 from gpcalc.domain.bonds import HYDROGEN, bonds_of, groups_of, pairs_within
 from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.domain.lattice import Lattice
-from gpcalc.domain.structure import Structure
 
 _LARGEST_MOLECULE = 150  # atoms; more that are bonded count as a network
 _CARBON = 6
@@ -15,10 +15,6 @@ _LONGEST_CONTACT = 2.8  # Å
 _MOST_PUSHES = 300
 _EASED = 0.05  # the share of a contact by which two atoms may overlap when the pushing ends, and
 _BEARABLE = 0.25  # the share beyond which the cell is given up
-
-
-def structure_of(atoms: Atoms) -> Structure:
-    return Structure(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc)
 
 
 class Quarry:

@@ -13,7 +13,8 @@ import numpy as np
 from ase import Atoms
 from ase.constraints import FixAtoms
 
-from gpcalc.distillation.carving import Quarry, structure_of
+from gpcalc.calculator import structure_of
+from gpcalc.distillation.carving import Quarry
 from gpcalc.domain.bonds import HYDROGEN, Sites
 from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.partition import emptiest_origin

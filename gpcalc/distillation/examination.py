@@ -18,11 +18,11 @@ from gpcalc.dynamics.statistics import RadialDistributions
 from gpcalc.dynamics.watch import drift_of
 from gpcalc.errors import ExplosionError
 from gpcalc.learning.examples import Example, Values
+from gpcalc.motion.recipe import PICOSECOND
 from gpcalc.students.frames import labelled_frame
 from gpcalc.training.scores import Scores
 
 SAFE_DRIFT = 0.2e-3  # eV per atom and ps
-PICOSECOND = 1000 * units.fs
 
 _INNER_STEPS = (2, 3, 4, 5, 6, 8, 10, 12, 16)  # that are tried, from the third on and upwards or downwards
 _LEAST_TRIAL = 100  # outer steps; fewer show no drift

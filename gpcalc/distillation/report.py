@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ase import units
 
-from gpcalc.distillation.examination import PICOSECOND, SAFE_DRIFT, Comparison, Findings, OuterStep
+from gpcalc.distillation.examination import SAFE_DRIFT, Comparison, Findings, OuterStep
 from gpcalc.dynamics.statistics import RadialDistributions
+from gpcalc.motion.recipe import PICOSECOND
 
 GOOD = "good"
 POOR = "poor"

@@ -9,12 +9,12 @@ from ase import units
 from ase.data import chemical_symbols
 
 from gpcalc.calculator import GPCalculator, engine_of
+from gpcalc.catalogue.converted import DISTILLATION
 from gpcalc.distillation import report, sampling
 from gpcalc.distillation.examination import SAFE_DRIFT, Findings
 from gpcalc.distillation.rounds import Outcome
 from gpcalc.distillation.task import Task
 from gpcalc.runtime.files import replacing
-from gpcalc.students.file import RECORD
 from gpcalc.students.frames import teacher_of
 from gpcalc.training import job, record
 from gpcalc.training.scores import pairs_of
@@ -66,7 +66,7 @@ def finish(task: Task, teacher: GPCalculator, outcome: Outcome) -> Distilled:
         "base_model": taught_by["teacher"],
         "base_sha256": taught_by["teacher_sha256"],
         "licence": licence,
-        RECORD: json.dumps(facts | {"citations_of_teacher": citations}),
+        DISTILLATION: json.dumps(facts | {"citations_of_teacher": citations}),
     }
 
     title = f"{task.path.name}, a student of {taught_by['teacher']} for {facts['formula']}"

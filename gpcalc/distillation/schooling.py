@@ -8,7 +8,7 @@ import numpy as np
 from ase import Atoms
 from ase.data import chemical_symbols, covalent_radii
 
-from gpcalc.distillation.carving import structure_of
+from gpcalc.calculator import structure_of
 from gpcalc.distillation.sampling import AS_ASKED, HARSH
 from gpcalc.distillation.timetable import Timetable
 from gpcalc.domain.bonds import pairs_within

@@ -10,8 +10,8 @@ import numpy as np
 from ase import Atoms, units
 from ase.data import chemical_symbols
 
+from gpcalc.calculator import structure_of
 from gpcalc.catalogue.source import ModelSource, resolve_model
-from gpcalc.distillation.carving import structure_of
 from gpcalc.domain.structure import check_geometry
 from gpcalc.dynamics.arguments import count, positive, targets
 from gpcalc.errors import InputError

@@ -17,7 +17,6 @@ from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.dynamics.arguments import count, positive
 from gpcalc.errors import InputError
 from gpcalc.pool.jobs.inner import InnerModel
-from gpcalc.students.file import record_of
 
 _MOST_INNER_STEPS = 1000
 
@@ -37,7 +36,7 @@ def checked_inner_steps(given: Any, inner: InnerModel | None, timestep: float) -
             raise InputError("inner_steps needs an inner model")
         return 1
     if given is None:
-        record = record_of(inner.source)
+        record = inner.source.distillation
         if "timestep_fs" not in record:
             raise InputError(f"inner_steps must be given, since {inner.source.name} is not from `gpcalc distil`")
         given = max(math.ceil(round(timestep / units.fs / record["timestep_fs"], 6)), 1)
@@ -56,7 +55,7 @@ def checking_teacher(teacher: Any, student: GPCalculator) -> GPCalculator:
     if isinstance(teacher, GPCalculator):
         return teacher
     engine = engine_of(student)
-    record = record_of(engine.source)
+    record = engine.source.distillation
     if teacher is None:
         teacher = record.get("teacher")
         if teacher is None or find_entry(teacher) is None:
@@ -72,7 +71,7 @@ def limits_of(student: ModelSource, given: float | None) -> np.ndarray:
     """Return [atomic number]: the largest difference of an atom's forces that is no cause for alarm, in eV/Å."""
     limits = np.full(ATOMIC_NUMBERS, math.inf if given is None else given)
     if given is None:
-        for symbol, limit in record_of(student).get("difference_limits", {}).items():
+        for symbol, limit in student.distillation.get("difference_limits", {}).items():
             limits[atomic_numbers[symbol]] = limit
     return limits
 

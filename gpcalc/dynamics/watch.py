@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ase import Atoms, units
+from ase import Atoms
 from ase.data import chemical_symbols
 
 from gpcalc.domain.structure import list_briefly
 from gpcalc.errors import warn
 from gpcalc.motion import differences
 from gpcalc.motion.differences import Alarm
+from gpcalc.motion.recipe import PICOSECOND
 from gpcalc.students.frames import DIFFERENCES, append_frames, labelled_frame
 
 ROWS = "force_differences"  # their name in a checkpoint
@@ -19,7 +20,6 @@ ROWS = "force_differences"  # their name in a checkpoint
 _QUIET_STEPS = 50  # after a failure; the next frames would be much the same
 _MOST_FAILED_FRAMES = 100
 _MOST_PIECES = 500
-_PICOSECOND = 1000 * units.fs
 _MOST_DRIFT = 1e-3  # eV per atom and ps
 _LEAST_ROWS = 5  # for a drift
 _SUDDEN_CHANGE = 0.02  # eV per atom, which is a drift however soon it comes
@@ -27,7 +27,7 @@ _SUDDEN_CHANGE = 0.02  # eV per atom, which is a drift however soon it comes
 
 def drift_of(times: np.ndarray, energies: np.ndarray, atoms: int) -> float:
     """Return the slope of the best straight line, in eV per atom and ps. The times are in ASE's units."""
-    centred = (times - times.mean()) / _PICOSECOND
+    centred = (times - times.mean()) / PICOSECOND
     return float((centred * (energies - energies.mean())).sum() / np.square(centred).sum()) / atoms
 
 
@@ -89,7 +89,7 @@ class Watch:
             return
         times = timestep * window[:, differences.STEP]
         energies = window[:, differences.CONSERVED_ENERGY]
-        if times[-1] - times[0] < _PICOSECOND and abs(energies[-1] - energies[0]) < _SUDDEN_CHANGE * atoms:
+        if times[-1] - times[0] < PICOSECOND and abs(energies[-1] - energies[0]) < _SUDDEN_CHANGE * atoms:
             return
         self._window = window[-1:]
         drift = drift_of(times, energies, atoms)

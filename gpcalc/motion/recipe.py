@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from ase import units
 
+PICOSECOND = 1000 * units.fs
+
 
 @dataclass(frozen=True)
 class Recipe:

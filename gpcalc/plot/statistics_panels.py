@@ -5,9 +5,9 @@ from typing import Literal
 from matplotlib.axes import Axes
 
 from gpcalc.dynamics.statistics import MeanSquaredDisplacements, RadialDistributions
+from gpcalc.motion.recipe import PICOSECOND
 from gpcalc.runs import diffusion
 from gpcalc.runs.conductivity import Conductivity
-from gpcalc.runs.log import PICOSECOND
 
 _LEGEND_ROWS = 6
 

@@ -18,7 +18,7 @@ from ase import units
 
 from gpcalc.dynamics.statistics import HeatFluxes
 from gpcalc.errors import InputError
-from gpcalc.runs.log import PICOSECOND
+from gpcalc.motion.recipe import PICOSECOND
 
 _BLOCKS = 12  # at least
 _LEAST_BLOCK = 8  # samples

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special
 
 from gpcalc.dynamics.statistics import MeanSquaredDisplacements
-from gpcalc.runs.log import PICOSECOND
+from gpcalc.motion.recipe import PICOSECOND
 
 _CM2_PER_S = 1e-4  # in one Å²/ps
 

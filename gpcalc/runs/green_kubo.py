@@ -11,8 +11,8 @@ from ase import units
 from gpcalc.dynamics.dynamics import Dynamics
 from gpcalc.dynamics.statistics import HeatFluxes
 from gpcalc.errors import InputError, warn
+from gpcalc.motion.recipe import PICOSECOND
 from gpcalc.runs.conductivity import Conductivity, estimate
-from gpcalc.runs.log import PICOSECOND
 from gpcalc.runs.records import checkpoint_of
 from gpcalc.runtime.files import replacing
 

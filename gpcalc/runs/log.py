@@ -8,10 +8,9 @@ from ase.md.md import MolecularDynamics
 
 from gpcalc.dynamics.dynamics import Dynamics
 from gpcalc.dynamics.statistics import ForceDifferences
+from gpcalc.motion.recipe import PICOSECOND
 from gpcalc.runs import physics
 from gpcalc.runtime.files import replacing
-
-PICOSECOND = 1000 * units.fs
 
 STRESS_COLUMNS = tuple(f"stress_{axes}_GPa" for axes in ("xx", "yy", "zz", "yz", "xz", "xy"))
 LENGTH_COLUMNS = ("a_A", "b_A", "c_A")

@@ -9,8 +9,7 @@
 The metadata `distillation` is JSON, which docs/architecture.md describes.
 """
 
-import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -21,7 +20,6 @@ from gpcalc.errors import InputError
 from gpcalc.students.design import Design
 
 FAMILY = "student"
-RECORD = "distillation"
 
 
 class Student(NamedTuple):
@@ -58,8 +56,3 @@ class Student(NamedTuple):
         design = Design.from_plain(contents["design"])
         weights = np.concatenate([contents["weights"][name] for name in design.shapes()], axis=None)
         return cls(design, contents["neighbours"], contents["cores"], contents["shifts"].copy(), weights)
-
-
-def record_of(source: ModelSource) -> dict[str, Any]:
-    """Return what a student's file records of its making. For any other model it is empty."""
-    return json.loads(source.details.get(RECORD, "{}"))

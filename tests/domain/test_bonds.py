@@ -5,7 +5,7 @@ import pytest
 from ase.build import bulk
 
 from benchmarks.structures import argyrodite, water
-from gpcalc.distillation.carving import structure_of
+from gpcalc.calculator import structure_of
 from gpcalc.domain.bonds import bonds_of, groups_of, pairs_within
 from tests.helpers import brute_force_edges, sheared
 
