@@ -16,7 +16,7 @@ from gpcalc.distillation import checkpoint, timetable
 from gpcalc.distillation.cells import cells_for
 from gpcalc.distillation.checkpoint import State
 from gpcalc.distillation.examination import Examiner, Findings
-from gpcalc.distillation.sampling import ASTRAY, Sampler, Walker
+from gpcalc.distillation.sampling import ABSURD_FORCE, GIVEN, Sampler, Walker
 from gpcalc.distillation.schooling import School, new_student
 from gpcalc.distillation.task import FRAMES_ENDING, Task
 from gpcalc.distillation.timetable import Timetable
@@ -153,10 +153,7 @@ class Rounds:
     def _seed(self) -> None:
         task = self._task
         if not self._frames:
-            first_frames = self._earlier_frames()
-            for cell in self._hard_cells:
-                first_frames += self._sampler.label(cell, ASTRAY, max(task.temperatures))
-            self._frames += first_frames
+            self._frames += self._earlier_frames() + self._given_frames()
         self._sample(student=None)
         if not self._frames:
             raise InputError("the teacher's own dynamics explodes: check the structure, temperatures and time step")
@@ -192,6 +189,16 @@ class Rounds:
         os.truncate(path, size)
         with path.open(encoding="utf-8") as file:
             return list(ase.io.iread(file, format="extxyz", parallel=False))
+
+    def _given_frames(self) -> list[Atoms]:
+        kelvin = max(self._task.temperatures)
+        frames = [frame for cell in self._hard_cells for frame in self._sampler.label(cell, GIVEN, kelvin)]
+        if len(frames) < len(self._hard_cells):
+            warn(
+                f"the student will not learn {len(self._hard_cells) - len(frames)} of the {len(self._hard_cells)} "
+                f"frames that were given: the teacher finds forces of over {ABSURD_FORCE:g} eV/Å in them"
+            )
+        return frames
 
     def _earlier_frames(self) -> list[Atoms]:
         """Return the frames of the student that this one starts from, unless another teacher has labelled them."""

@@ -22,7 +22,8 @@ from gpcalc.students.frames import labelled_frame, teacher_of
 AS_ASKED = "as-asked"
 HARSH = "hotter-and-strained"
 RATTLED = "rattled"
-ASTRAY = "astray"  # where a student had gone wrong
+ASTRAY = "astray"  # where a student had gone wrong in an excursion
+GIVEN = "given"  # by the user, usually since a student had failed there in a run
 
 _MOST_EXTRA_KELVIN = 350.0  # of a harsh excursion; below this, it is up to twice as hot as asked
 _SCALES = (0.975, 1.02)  # of its cell's lengths
@@ -30,12 +31,12 @@ _SHEAR = 0.005  # the standard deviation of each of its strains beyond that
 _FRAMES_PER_EXCURSION = 12
 _TEACHERS_STRIDE = 3  # steps between frames
 _LEAST_STRIDE = 20
-_MOST_FRAMES_PER_STAGE = 500
+_MOST_FRAMES_PER_STAGE = 170  # more would teach little, and the walkers need the time to settle
 _RATTLED_SHARE = 0.12  # of the frames, and of the atoms in one
 _RATTLE = 0.07  # Å
 _CALM_FORCE = 6.0  # eV/Å
 _MOST_CALMING_STEPS = 30
-_ABSURD_FORCE = 60.0  # eV/Å; a frame that has one teaches nothing
+ABSURD_FORCE = 60.0  # eV/Å; a frame that has one teaches nothing
 _WILD_ERROR = 2.0  # eV/Å
 
 
@@ -87,20 +88,21 @@ class Sampler:
         started = time.monotonic()
         forces = self._teacher.get_forces(atoms)
         self._seconds_per_label = time.monotonic() - started
-        if abs(forces).max() > _ABSURD_FORCE:
+        if abs(forces).max() > ABSURD_FORCE:
             return []
         info = teacher_of(self._teacher.parameters) | {"sampling": kind, "temperature_K": round(kelvin, 1)}
         return [labelled_frame(atoms, self._teacher.results, info)]
 
     def sample(self, student: GPCalculator | None, timetable: Timetable) -> Iterator[Atoms]:
         """Yield labelled frames until the stage is over. With no student, the teacher runs the dynamics itself."""
-        least_seconds = timetable.seconds_left() / _MOST_FRAMES_PER_STAGE
+        seconds_per_frame = timetable.seconds_left() / _MOST_FRAMES_PER_STAGE
         while True:
             turn, is_harsh = divmod(self._excursions, 2)
             self._excursions += 1
             stride = _TEACHERS_STRIDE
-            if student is not None:  # the dynamics then takes as long as the labels
-                stride = max(round(max(self._seconds_per_label, least_seconds) / self._seconds_per_step), _LEAST_STRIDE)
+            if student is not None:  # the dynamics then takes at least as long as the labels
+                seconds = max(seconds_per_frame - self._seconds_per_label, self._seconds_per_label)
+                stride = max(round(seconds / self._seconds_per_step), _LEAST_STRIDE)
             walker = self.walkers[turn % len(self.walkers)]
             with contextlib.suppress(ExplosionError):
                 yield from self._excursion(walker, bool(is_harsh), student, stride, timetable)

@@ -9,7 +9,7 @@ from ase import Atoms
 from ase.data import chemical_symbols, covalent_radii
 
 from gpcalc.calculator import structure_of
-from gpcalc.distillation.sampling import AS_ASKED, HARSH
+from gpcalc.distillation.sampling import AS_ASKED, GIVEN, HARSH
 from gpcalc.distillation.timetable import Timetable
 from gpcalc.domain.bonds import pairs_within
 from gpcalc.domain.conventions import ATOMIC_NUMBERS
@@ -23,7 +23,10 @@ from gpcalc.pool.jobs import learn
 from gpcalc.students.design import Design, Layer
 from gpcalc.students.file import Student
 
-LOSS_WEIGHTS = Weights(energy=3.0, forces=1.0, stress=3.0)
+# The network's mean energy wanders from step to step. Holding it disturbs the forces, and can make training diverge.
+# So only slopes are learnt, and the reference energies are fitted at the end.
+LOSS_WEIGHTS = Weights(energy=0.0, forces=1.0, stress=2.0)
+_CHANCES = {AS_ASKED: 2, GIVEN: 8}  # that a frame is drawn; that of the other kinds is one
 
 _LAYERS = (Layer(harmonics=2, messages=2, outputs=1, correlation=3), Layer(1, 1, 0, 3))
 _CUTOFFS = (4.0, 4.5, 5.0, 5.5, 6.0)  # Å; it is the longest that keeps to the next two bounds
@@ -32,7 +35,7 @@ _CORE_SHARE = 0.88  # of the shortest distance that a pair has had: its core mus
 _WIDEST_CORE = 1.5  # times the sum of the covalent radii
 _FRAMES_FOR_CORES = 40
 
-_LEARNING_RATE = 0.06
+_LEARNING_RATE = 0.08
 _SHARE_AT_FULL_RATE = 0.25  # of all training; the rate then falls straight to zero
 _WARM_UP = 30  # steps
 _AVERAGED = 25  # steps: the time constant of the average of the weights
@@ -119,20 +122,19 @@ class School:
         atoms = np.mean([example.atoms for example in examples])
         per_rank = min(math.ceil(_ATOMS_PER_RANK / atoms - 0.5) or 1, _MOST_FRAMES_PER_RANK)
         batch_size = 1 if atoms > learn.MOST_ATOMS_KEPT_WHOLE else max(per_rank * len(engine.report.ranks), 2)
-        offset = 0.0  # eV per atom. The network's mean energy wanders, and holding it would only disturb the forces.
+        chances = np.array([_CHANCES.get(frame.info.get("sampling"), 1) for frame in frames])
 
         for step in itertools.count():
             if step >= _LEAST_STEPS and timetable.seconds_left() <= 0:
                 return
-            batch = [_raised(examples[place], offset) for place in self._rng.integers(len(examples), size=batch_size)]
+            places = self._rng.choice(len(examples), batch_size, p=chances / chances.sum())
+            batch = [examples[place] for place in places]
             weights = self._weights.astype(engine.settings.dtype)
             learned = learn.run(engine, weights, batch, shares_in(batch, LOSS_WEIGHTS))
             assert learned.gradient is not None
             if not np.isfinite(learned.gradient).all():
                 raise ModelError("the student's training has diverged: try another seed, or a lower temperature")
             pairs = list(zip(batch, learned.found, strict=True))
-            too_high = np.mean([(found.energy - example.labels.energy) / example.atoms for example, found in pairs])
-            offset += float(too_high) * (0.2 if step else 1)
             self._step(learned.gradient, timetable.share_of_training())
             squares = np.mean([np.square(found.forces - example.labels.forces).mean() for example, found in pairs])
             self.errors.append([timetable.elapsed(), math.sqrt(squares)])
@@ -166,8 +168,3 @@ class School:
             own = errors[numbers == number] if number in numbers else errors
             limits[chemical_symbols[number]] = max(_MARGIN * float(own.max()), _LEAST_LIMIT)
         return student, limits
-
-
-def _raised(example: Example, energy_per_atom: float) -> Example:
-    labels = example.labels
-    return example._replace(labels=labels._replace(energy=labels.energy + energy_per_atom * example.atoms))

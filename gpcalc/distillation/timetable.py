@@ -14,12 +14,13 @@ EXAMINE = "Examining"
 
 _MINUTES_PER_ROUND = 2
 _MOST_ROUNDS = 10
+_SHORT_RUN = 500  # seconds; in a longer one, the first and the last stage hardly grow
 _RESERVE = 4.0  # seconds at the end, to draw the picture and to write the files
 
 
 class Stage(NamedTuple):
     kind: str
-    weight: float  # its share of the time, in per cent
+    weight: float  # its share of the time; in a short run, in per cent
 
 
 def rounds_for(minutes: float) -> int:
@@ -40,8 +41,9 @@ class Timetable:
     _bar: tqdm
 
     def __init__(self, seconds: float, started: float, rounds: int, place: float) -> None:
-        one_round = [Stage(TRAIN, 24 / rounds), Stage(SAMPLE, 20 / rounds)]
-        self._stages = [Stage(SEED, 5), *one_round * rounds, Stage(TRAIN, 25), Stage(EXAMINE, 26)]
+        one_round = [Stage(TRAIN, 24 / rounds), Stage(SAMPLE, 18 / rounds)]
+        ends = min(_SHORT_RUN / seconds, 1)
+        self._stages = [Stage(SEED, 5 * ends), *one_round * rounds, Stage(TRAIN, 27), Stage(EXAMINE, 26 * ends)]
         self._seconds = seconds
         self._started = started
         self._index = int(place)

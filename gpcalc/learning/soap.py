@@ -13,6 +13,8 @@ _MEAN_DECAY = 0.95
 _SQUARE_DECAY = 0.99
 _STEPS_PER_BASIS = 10
 _LEAST_SIZE = 1e-10  # of a gradient
+_LENGTH_DECAY = 0.95
+_MOST_GROWTH = 3  # a gradient counts towards the usual length as at most this many times that
 
 
 class Soap:
@@ -20,15 +22,23 @@ class Soap:
 
     def __init__(self, shapes: Sequence[tuple[int, ...]]) -> None:
         self.steps = 0
+        self._usual_length = 0.0  # of a gradient
         self._matrices = [_Matrix(math.prod(shape[:-1]), shape[-1]) for shape in shapes]
         self._ends = np.cumsum([math.prod(shape) for shape in shapes])[:-1]
 
     def direction(self, gradient: np.ndarray) -> np.ndarray:
         """Return what the weights should lose, for a learning rate of one. The first step only finds the bases."""
-        parts = zip(self._matrices, np.split(gradient, self._ends), strict=True)
+        parts = zip(self._matrices, np.split(self._shortened(gradient), self._ends), strict=True)
         directions = [matrix.direction(part, self.steps) for matrix, part in parts]
         self.steps += 1
         return np.concatenate(directions, axis=None)
+
+    def _shortened(self, gradient: np.ndarray) -> np.ndarray:
+        """Cut a gradient to the usual length. One wild frame would otherwise fill the means for hundreds of steps."""
+        length = float(np.linalg.norm(gradient))
+        usual = self._usual_length or length
+        self._usual_length = usual + (1 - _LENGTH_DECAY) * (min(length, _MOST_GROWTH * usual) - usual)
+        return gradient * (usual / length) if length > usual else gradient
 
 
 class _Matrix:

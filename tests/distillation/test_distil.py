@@ -59,15 +59,19 @@ def test_a_crystal_is_learnt_and_the_student_goes_on_from_its_failures(pooled, t
     forces = teacher.get_forces(atoms)
     assert np.std(atoms.get_forces() - forces) < 0.15 * np.std(forces) and not failed.exists()
     assert atoms.get_potential_energy() == pytest.approx(teacher.get_potential_energy(atoms), abs=0.01 * len(atoms))
-    atoms.rattle(0.3, seed=0)
+    atoms.rattle(0.15, seed=0)
     with pytest.warns(GPCalcWarning, match=r"at step 350, the student is out of its range at atom \d+ \(Cu\)"):
         atoms.set_velocities(3 * atoms.get_velocities())
         md.run(50)
 
-    again = {"student": result.path, "frames": failed, "minutes": 0.6}
-    better = distil(copper(3), teacher, tmp_path / "better.safetensors", temperature_K=1500, **again)
-    hard = read(failed)
-    assert len(read(better.frames, ":")) > len(frames) + 1
+    hard, crushed = read(failed), copper(3)
+    crushed.positions[1] = crushed.positions[0] + [0.9, 0, 0]
+    again = {"student": result.path, "frames": [failed, crushed], "minutes": 0.6}
+    with pytest.warns(GPCalcWarning, match="will not learn 1 of the 2 frames that were given"):
+        better = distil(copper(3), teacher, tmp_path / "better.safetensors", temperature_K=1500, **again)
+    given, *sampled = read(better.frames, ":")[len(frames) :]
+    assert given.info["sampling"] == "given" and sampled
+    assert_allclose(given.get_forces(), hard.get_forces(), atol=1e-3)
     with GPCalculator(better.path, workers=1) as after:
         errors = [np.std(calc.get_forces(hard) - hard.get_forces()) for calc in (atoms.calc, after)]
     assert errors[1] < errors[0]
