@@ -13,14 +13,14 @@ from ase.io import read
 from ase.neighborlist import neighbor_list
 
 from benchmarks.dynamics import alternate, ratio
+from benchmarks.peaks import BLOCKS, REACH, Reweighting, peak_of
 from benchmarks.structures import argyrodite, heat, water
 from gpcalc import Dynamics, GPCalculator, distil
 from gpcalc.catalogue.source import resolve_model
 
 _PICOSECOND = 1000 * units.fs
 _PARTS = ("speed", "drift", "structure", "hot")
-_BLOCKS = 4  # of a run, whose scatter gives an error bar
-_PEAK_WIDTH = 0.08  # Å on each side, over which a parabola is fitted
+_REWEIGHTED_FRAMES = 2000
 _BROKEN = 1.6  # times the sum of the covalent radii
 
 
@@ -104,28 +104,31 @@ class Bench:
         """The teacher's run takes multiple time steps, and then goes on alone to give the student's errors."""
         bonds = _bonds_of(self._system.atoms)
         start = self._settled(self._system.atoms, kelvin, 5)
+        reweighting = Reweighting(self._teacher, self._system.pair, kelvin)
         for who, picoseconds in (("student", students_ps), ("both", teachers_ps)):
             atoms = start
             curves = []
             broken: set[int] = set()
-            for _ in range(_BLOCKS):
+            for _ in range(BLOCKS):
                 interval = 5 if who == "both" else 5 * self._inner_steps
                 md = self._dynamics(
-                    atoms, who, temperature_K=kelvin, thermostat="bussi", rdf_interval=interval, rdf_cutoff=5
+                    atoms, who, temperature_K=kelvin, thermostat="bussi", rdf_interval=interval, rdf_cutoff=REACH
                 )
                 md.attach(lambda md=md, broken=broken: broken.update(_broken(md.atoms, bonds)), 10 * interval)
-                md.run(self._steps(picoseconds / _BLOCKS, md.dt))
+                if who == "student":
+                    md.attach(reweighting.add, self._steps(picoseconds / _REWEIGHTED_FRAMES, md.dt), md.atoms)
+                md.run(self._steps(picoseconds / BLOCKS, md.dt))
                 atoms = md.atoms
                 curves.append(md.get_rdf()[self._system.pair])
-            distances = md.get_rdf().distances
-            place, height = _peak(distances, np.mean(curves, axis=0))
-            error = np.std([_peak(distances, curve)[1] for curve in curves], ddof=1) / np.sqrt(_BLOCKS)
+            place, height = peak_of(np.mean(curves, axis=0))
+            error = np.std([peak_of(curve)[1] for curve in curves], ddof=1) / np.sqrt(BLOCKS)
             name = "student" if who == "student" else "teacher"
             print(
                 f"The {name}, {self._scale * picoseconds:g} ps at {kelvin:g} K: peak of {height:.3f} ± {error:.3f} at "
                 f"{place:.3f} Å; {len(broken)} of {len(bonds)} bonds broken",
                 flush=True,
             )
+        print(reweighting.in_words(), flush=True)
 
         md = self._dynamics(atoms, "teacher", temperature_K=kelvin, thermostat="bussi")
         errors = []
@@ -152,13 +155,6 @@ def _bonds_of(atoms: Atoms) -> np.ndarray:
 def _broken(atoms: Atoms, bonds: np.ndarray) -> list[int]:
     _, lengths = find_mic(atoms.positions[bonds[:, 0]] - atoms.positions[bonds[:, 1]], atoms.cell)
     return np.flatnonzero(lengths > _BROKEN * covalent_radii[atoms.numbers[bonds]].sum(axis=1)).tolist()
-
-
-def _peak(distances: np.ndarray, curve: np.ndarray) -> tuple[float, float]:
-    is_near = abs(distances - distances[np.convolve(curve, np.ones(3), "same").argmax()]) < _PEAK_WIDTH
-    parabola = np.polyfit(distances[is_near], curve[is_near], 2)
-    place = -parabola[1] / (2 * parabola[0])
-    return place, np.polyval(parabola, place)
 
 
 def main() -> None:

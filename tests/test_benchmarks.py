@@ -28,4 +28,4 @@ def test_training():
 def test_students(tmp_path):
     path = write_student(tmp_path / "student.safetensors", size=0.3, timestep_fs=0.25, safe_inner_steps=2)
     output = run("students", "water", path, "--scale", 0.001, "--parts", "speed", "drift", "hot")
-    assert len(numbers_in(output, r"(\S+)(?:×| meV| at \d\.\d+ Å)")) == 6
+    assert len(numbers_in(output, r"(\S+)(?:×| meV| at \d\.\d+ Å|% in height)")) == 7

@@ -137,9 +137,8 @@ class Value:
             return self.code.emit(f"insertelement {zeros}, {self}, i32 0", self.element, lanes)
         if lanes == 1:
             return self.code.emit(f"extractelement {self}, i32 0", self.element)
-        mask = ", ".join(f"i32 {min(lane, self.lanes)}" for lane in range(lanes))
-        shuffle = f"shufflevector {self}, {self.type} zeroinitializer, <{lanes} x i32> <{mask}>"
-        return self.code.emit(shuffle, self.element, lanes)
+        zero = Value(self.code, "zeroinitializer", self.element, self.lanes)
+        return self.code.shuffle(self, zero, [min(lane, self.lanes) for lane in range(lanes)])
 
     def lane_sum(self) -> Value:
         """The sum of all lanes, as a scalar."""
@@ -329,6 +328,27 @@ class Function:
         for a, b in zip(left[1:], right[1:], strict=True):
             result = self.fma(a, b, result)
         return result
+
+    def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+        """A vector of these lanes, whose numbers go on from the first vector's to the second's."""
+        mask = ", ".join(f"i32 {lane}" for lane in lanes)
+        return self.emit(f"shufflevector {first}, {second}, <{len(lanes)} x i32> <{mask}>", first.element, len(lanes))
+
+    def lane_sums(self, x: Value, y: Value, z: Value) -> Value:
+        """The sum of each vector's lanes, in three lanes. Together they take half the instructions."""
+        lanes = max(x.lanes, 4)
+
+        def interleaved(first: Value, second: Value, size: int) -> Value:
+            """Add neighbouring groups of `size` lanes. The sums of the two vectors then take turns."""
+            lower = [lane if lane // size % 2 == 0 else lanes + lane - size for lane in range(lanes)]
+            return self.shuffle(first, second, lower) + self.shuffle(first, second, [lane + size for lane in lower])
+
+        x, y, z = (vector.resize(lanes) for vector in (x, y, z))
+        sums = interleaved(interleaved(x, y, 1), interleaved(z, z, 1), 2)  # parts of x, y, z, z, x, y, z, z, ...
+        while sums.lanes > 4:
+            half = sums.lanes // 2
+            sums = sums.resize(half) + self.shuffle(sums, sums, range(half, 2 * half))
+        return sums.resize(3)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -34,7 +34,10 @@ class ChannelRange:
 
     @contextmanager
     def each_vector(self) -> Iterator[tuple[Value, Pointer]]:
-        """A loop, which gives each vector's first channel and its record."""
+        """A loop, which gives each vector's first channel and its record. One vector needs none."""
+        if self.length == self.lanes:
+            yield self.first, self.records
+            return
         with self.code.loop(0, self.length, self.lanes) as offset:
             yield self.first + offset, self.records + offset * len(self.slots)
 
@@ -64,10 +67,7 @@ class ChannelRanges:
         `scratch_per_edge` is what the kernel has put before the `records`.
         """
         code = self._code
-        slots: dict[tuple[Path, Expr], int] = {}
-        for path in self._spec.paths_from(source):
-            for item in (*self.coupled[path], *self._further_items):
-                slots[path, item] = len(slots)
+        slots = self._slots(self._spec.paths_from(source))
         most_vectors = max(_RECORD_BYTES // (len(slots) * self._target.vector_bytes), 1)
 
         for start, stop, lanes in channel_runs(self._spec.inputs[source].channels, code.lanes):
@@ -78,6 +78,22 @@ class ChannelRanges:
                 channels = ChannelRange(code, source, first, vectors * lanes, lanes, records, slots)
                 self._couple(receiver, channels)
                 yield channels
+
+    def at_once(self, receiver: Value, sources: list[int], records: Pointer) -> list[ChannelRange]:
+        """Fill one record for all of these blocks, of which each has at most one vector of channels."""
+        code = self._code
+        slots = self._slots([path for path in self._spec.paths if path.source in sources])
+        self._edges.reserve_scratch(len(slots) * code.lanes, per_edge=0)
+        ranges = []
+        for source in sources:
+            count = self._spec.inputs[source].channels
+            ranges.append(ChannelRange(code, source, code.constant(0, "i64"), count, count, records, slots))
+            self._couple(receiver, ranges[-1])
+        return ranges
+
+    def _slots(self, paths: list[Path]) -> dict[tuple[Path, Expr], int]:
+        items = [(path, item) for path in paths for item in (*self.coupled[path], *self._further_items)]
+        return {item: slot for slot, item in enumerate(items)}
 
     def _couple(self, receiver: Value, channels: ChannelRange) -> None:
         code = self._code

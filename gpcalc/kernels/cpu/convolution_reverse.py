@@ -10,9 +10,12 @@ After what `receiver.py` puts there, the scratch memory holds:
     records   [vector][item][lane]    For each vector of the current range of channels: the receiver's coupled
                                       gradients, and the current edge's radial weights and slopes. A range is short
                                       enough for these to stay in the L1 cache.
+
+A student's blocks are *narrow*: each is one vector of channels. One loop over the edges then does all, and needs no
+sums in memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import groupby, zip_longest
 from typing import NamedTuple
@@ -43,6 +46,7 @@ _SLOPE = symbol("slope")  # of the radial weight
 
 Load = Callable[[], Value]
 Loads = dict[Expr, Load]
+Held = dict[tuple[Path, Expr], Value]  # an edge's weights and slopes, if they are not in the records
 
 
 def generate_convolution_reverse(
@@ -65,6 +69,11 @@ class _Stage(NamedTuple):
     @property
     def harmonics(self) -> list[int]:
         return sorted({index for path in self.paths for index in harmonic_indices(path.degree)})
+
+    @property
+    def summed(self) -> list[int]:
+        """The edge's sums that it adds to."""
+        return ([LENGTH] if self.radial else []) + (self.harmonics if self.angular else [])
 
     @property
     def registers(self) -> int:
@@ -127,41 +136,71 @@ class _Reverse:
         geometry = [harmonic(index) for index in range(1, self._sums_per_edge)]
         for derivatives in jacobian(self._spec.max_degree):
             geometry += derivatives
-        self._sums = self._edges.prepare(receiver, sources, geometry)
+        rest_of_scratch = self._edges.prepare(receiver, sources, geometry)
+        if all(map(self._is_narrow, sources)):
+            self._visit_edges_once(self._ranges.at_once(receiver, sources, rest_of_scratch))
+            return
+
+        code = self._code
+        self._sums = rest_of_scratch
         self._first_source = sources[0]
         records = self._sum(self._edges.edge_count, 0)
         for source in sources:
-            for channels in self._ranges.each(receiver, source, records, self._sums_per_edge * self._code.lanes):
+            for channels in self._ranges.each(receiver, source, records, self._sums_per_edge * code.lanes):
                 self._visit_edges(channels)
-        self._apply_chain_rule()
+        with code.loop(0, self._edges.edge_count) as edge:
+            self._apply_chain_rule(edge, lambda index: self._sum(edge, index).load(0, code.lanes))
+
+    def _stages_of(self, source: int) -> list[_Stage]:
+        return _stages(self._spec.paths_from(source), self._target.registers)
+
+    def _is_narrow(self, source: int) -> bool:
+        return self._spec.inputs[source].channels <= self._code.lanes and len(self._stages_of(source)) == 1
 
     def _sum(self, edge: Value, index: int) -> Pointer:
         """Where the partial sums of one of an edge's harmonics, or of its `LENGTH`, lie."""
         return self._sums + edge * (self._sums_per_edge * self._code.lanes) + index * self._code.lanes
 
-    def _apply_chain_rule(self) -> None:
-        """From each edge's sums to the gradient of its vector."""
+    def _apply_chain_rule(self, edge: Value, sums_of: Callable[[int], Value]) -> None:
+        """From an edge's sums to the gradient of its vector."""
         code = self._code
-        edges = self._edges
-        with code.loop(0, edges.edge_count) as edge:
-            geometry = edges.geometry(edge)
-            grad_vector = [code.zeros() for _ in range(3)]
-            for index in range(self._sums_per_edge):
-                sums = self._sum(edge, index).load(0, code.lanes)
-                printer = Printer(code, geometry | {grad_geometry(index): given(sums)})
-                for axis, term in enumerate(chain_rule(self._spec.max_degree, index)):
-                    grad_vector[axis] = printer.accumulate(grad_vector[axis], term)
-            for axis, component in enumerate(grad_vector):
-                self._grad_vectors.add((edges.first + edge) * 3 + axis, component.lane_sum())
+        geometry = self._edges.geometry(edge)
+        grad_vector = [code.zeros() for _ in range(3)]
+        for index in range(self._sums_per_edge):
+            printer = Printer(code, geometry | {grad_geometry(index): given(sums_of(index))})
+            for axis, term in enumerate(chain_rule(self._spec.max_degree, index)):
+                grad_vector[axis] = printer.accumulate(grad_vector[axis], term)
+        self._grad_vectors.add((self._edges.first + edge) * 3, code.lane_sums(*grad_vector))
+
+    def _visit_edges_once(self, ranges: list[ChannelRange]) -> None:
+        """For narrow blocks: an edge's weights, slopes and sums never leave the registers."""
+        code = self._code
+        with code.loop(0, self._edges.edge_count) as edge:
+            bases = self._bases(edge)
+            held = {}
+            for channels in ranges:
+                for _, path, item, value in self._weights_and_slopes(edge, channels, bases):
+                    held[path, item] = value
+            sums = {index: Variable(code.zeros()) for index in range(self._sums_per_edge)}
+            for channels in ranges:
+                (stage,) = self._stages_of(channels.source)
+                self._run_stage(edge, stage, channels, sums, held, prefetched=[])
+            self._apply_chain_rule(edge, lambda index: sums[index].get())
 
     def _visit_edges(self, channels: ChannelRange) -> None:
-        *stages, last_stage = _stages(self._spec.paths_from(channels.source), self._target.registers)
-        with self._code.loop(0, self._edges.edge_count) as edge:
+        """The sums that a stage adds to are loaded into registers before it, and stored after it."""
+        code = self._code
+        stages = self._stages_of(channels.source)
+        with code.loop(0, self._edges.edge_count) as edge:
             self._clear_sums(edge, channels)
-            self._store_weights(edge, channels)
+            for record, path, item, value in self._weights_and_slopes(edge, channels, self._bases(edge)):
+                channels.store(record, path, item, value)
             for stage in stages:
-                self._run_stage(edge, stage, channels, prefetched=[])
-            self._run_stage(edge, last_stage, channels, prefetched=self._next_edges_rows(edge, channels.source))
+                prefetched = self._next_edges_rows(edge, channels.source) if stage is stages[-1] else []
+                sums = {index: Variable(self._sum(edge, index).load(0, code.lanes)) for index in stage.summed}
+                self._run_stage(edge, stage, channels, sums, {}, prefetched)
+                for index, running in sums.items():
+                    self._sum(edge, index).store(0, running.get())
 
     def _clear_sums(self, edge: Value, channels: ChannelRange) -> None:
         """On a receiver's first visit to the edge. A loop of its own would do nothing but wait for the cache."""
@@ -170,8 +209,16 @@ class _Reverse:
                 for index in range(self._sums_per_edge):
                     self._sum(edge, index).store(0, self._code.zeros())
 
-    def _store_weights(self, edge: Value, channels: ChannelRange) -> None:
-        """Put the edge's radial weights and their slopes into the records."""
+    def _bases(self, edge: Value) -> Loads:
+        edges = self._edges
+        rows = slope_rows(edges.order, self._code.dtype)
+        bases = {spline.basis(k): given(edges.basis(edge, k)) for k in range(edges.order)}
+        return bases | {spline.slope_basis(k): given(edges.slope_basis(edge, k)) for k in rows}
+
+    def _weights_and_slopes(
+        self, edge: Value, channels: ChannelRange, bases: Loads
+    ) -> Iterator[tuple[Pointer, Path, Expr, Value]]:
+        """Yield the edge's radial weights and their slopes, each after its record, its path and its item there."""
         code = self._code
         edges = self._edges
         rows = slope_rows(edges.order, code.dtype)
@@ -179,15 +226,13 @@ class _Reverse:
         # In float32, the plain sum of a long polynomial rounds too much.
         slope = spline.slope(edges.order, code.dtype, by_differences=code.dtype == "float32" and edges.order > 4)
 
-        bases = {spline.basis(k): given(edges.basis(edge, k)) for k in range(edges.order)}
-        bases |= {spline.slope_basis(k): given(edges.slope_basis(edge, k)) for k in rows}
         window = edges.window(edge, channels.source)
         with channels.each_vector() as (channel, record):
             for path in self._spec.paths_from(channels.source):
                 controls = {spline.control(k): given(edges.control(window + channel, path, k)) for k in rows}
                 printer = Printer(code, bases | controls)
-                channels.store(record, path, WEIGHT, printer(weight))
-                channels.store(record, path, _SLOPE, printer(slope))
+                yield record, path, WEIGHT, printer(weight)
+                yield record, path, _SLOPE, printer(slope)
 
     def _grad_features_row(self, edge: Value) -> Pointer:
         row = self._sum_rows.load(self._edges.first + edge).to_index()
@@ -210,12 +255,17 @@ class _Reverse:
         return stretches
 
     def _run_stage(
-        self, edge: Value, stage: _Stage, channels: ChannelRange, prefetched: list[tuple[Pointer, int]]
+        self,
+        edge: Value,
+        stage: _Stage,
+        channels: ChannelRange,
+        sums: dict[int, Variable],
+        held: Held,
+        prefetched: list[tuple[Pointer, int]],
     ) -> None:
         """The innermost loop: over a range's vectors of channels, for one edge and the stage's paths.
 
-        The edge's sums that the stage adds to are loaded into registers before the loop, and stored after it. Each
-        turn also prefetches its share of the `prefetched` stretches.
+        Each turn also prefetches its share of the `prefetched` stretches.
         """
         code = self._code
         edges = self._edges
@@ -224,20 +274,15 @@ class _Reverse:
         grad_row = self._grad_features_row(edge) if stage.radial and self._to_features else None
 
         harmonics: Loads = {}
-        summed = []
         if stage.radial:
             harmonics = {harmonic(index): given(geometry[harmonic(index)]()) for index in stage.harmonics}
-            summed.append(LENGTH)
-        if stage.angular:
-            summed += stage.harmonics
-        sums = {index: Variable(self._sum(edge, index).load(0, code.lanes)) for index in summed}
 
         with channels.each_vector() as (channel, record):
             for start, reals_per_channel in prefetched:
                 (start + channel * reals_per_channel).prefetch(reals_per_channel * code.lanes)
             features = edges.feature_loads(sender + channel, channels.source, channels.lanes)
             shared = harmonics | {node: cache(load) for node, load in features.items()}
-            operands = self._operands(stage, channels, record, shared)
+            operands = self._operands(stage, channels, record, shared, held)
 
             for a, column in enumerate(self._spec.feature_columns(channels.source)):
                 if grad_row is None:
@@ -250,16 +295,13 @@ class _Reverse:
                 if grad_length is not None:
                     sums[LENGTH].set(code.fma(grad_length, shared[feature(a)](), sums[LENGTH].get()))
 
-        for index, running in sums.items():
-            self._sum(edge, index).store(0, running.get())
-
-    def _operands(self, stage: _Stage, channels: ChannelRange, record: Pointer, shared: Loads) -> _Operands:
+    def _operands(self, stage: _Stage, channels: ChannelRange, record: Pointer, shared: Loads, held: Held) -> _Operands:
         """Registers that the stage leaves free keep weights, and then slopes. The others are loaded at each use."""
         spare = self._target.registers - stage.registers - 1
         operands = _Operands(shared, weights={}, slopes={}, coupled={})
         for item, loads in ((WEIGHT, operands.weights), (_SLOPE, operands.slopes)):
             for path in stage.paths:
-                load = partial(channels.load, record, path, item)
+                load = given(held[path, item]) if held else partial(channels.load, record, path, item)
                 loads[path] = cache(load) if spare > 0 else load
                 spare -= 1
         for path in stage.paths:

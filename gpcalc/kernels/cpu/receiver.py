@@ -61,6 +61,7 @@ class ReceiverEdges:
         self._table_rows = code.size("table_rows")
         self.controls = code.array("controls", "table_rows", controls_width(spec, code.lanes))
         self._lookup = SplineLookup(code, order)
+        self._splines = code.size("splines")
 
     def prepare(self, receiver: Value, sources: list[int], geometry: list[Expr]) -> Pointer:
         """Fill the scratch memory for a receiver, and return where the rest of it begins.
@@ -107,7 +108,13 @@ class ReceiverEdges:
             self._entry(edge, "sender").store(0, features.address)
 
     def _find_intervals(self, receiver_number: Value) -> None:
-        with self.code.loop(0, self.edge_count) as edge:
+        """Most tables have one spline for all elements, and then half of the lookups are the same for every edge."""
+        code = self.code
+        with code.when(self._splines.equals(1)):
+            grid = self._lookup.grid(0)
+            with code.loop(0, self.edge_count) as edge:
+                self._entry(edge, "interval").store(0, self._lookup.interval_on(grid, self._record(edge).load(0)))
+        with code.when(self._splines > 1), code.loop(0, self.edge_count) as edge:
             sender_number = self._sender_numbers.load(self._sender_index(edge))
             distance = self._record(edge).load(0)
             self._entry(edge, "interval").store(0, self._lookup.interval(distance, receiver_number, sender_number))

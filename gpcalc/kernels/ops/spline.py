@@ -10,7 +10,7 @@ channel needs.
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gpcalc.domain.conventions import ATOMIC_NUMBERS
 from gpcalc.kernels.expression import Expr, symbol, total
@@ -38,6 +38,14 @@ class Code(Protocol):
     def fma(self, left: Value, right: Value, addend: Value) -> Value: ...
 
 
+class Grid(NamedTuple):
+    """A spline's knots are unevenly spaced, so each cell of an even grid names the interval in which it begins."""
+
+    cells_per_angstrom: Value
+    last_cell: Value
+    start: Value  # among the cells of all splines
+
+
 class SplineLookup:
     """Writes the code that finds a distance in the table. Making one declares the kernel's arguments for that."""
 
@@ -53,16 +61,19 @@ class SplineLookup:
         self._choices = code.array("choices", ATOMIC_NUMBERS, ATOMIC_NUMBERS, dtype="int32")
 
     def interval(self, distance: Value, receiver_number: Value, sender_number: Value) -> Value:
-        """The interval that holds `distance`, in the spline of that pair of elements.
-
-        Knots are unevenly spaced, so a cell of an even grid names the interval in which the cell begins. No cell
-        holds more than one knot, and one comparison settles the rest.
-        """
+        """The interval that holds `distance`, in the spline of that pair of elements."""
         spline = self._choices.load(receiver_number * ATOMIC_NUMBERS + sender_number)
+        return self.interval_on(self.grid(spline), distance)
+
+    def grid(self, spline: Value) -> Grid:
         cells_per_angstrom = self._grid_scales.load(spline * 2)
         last_cell = self._grid_scales.load(spline * 2 + 1)
-        cell = (distance * cells_per_angstrom).at_most(last_cell).to_index()
-        interval = self._grids.load(self._grid_starts.load(spline).to_index() + cell).to_index()
+        return Grid(cells_per_angstrom, last_cell, self._grid_starts.load(spline).to_index())
+
+    def interval_on(self, grid: Grid, distance: Value) -> Value:
+        """No cell holds more than one knot, so one comparison settles what the cell leaves open."""
+        cell = (distance * grid.cells_per_angstrom).at_most(grid.last_cell).to_index()
+        interval = self._grids.load(grid.start + cell).to_index()
         return interval + (distance > self._knots.load(interval + 1)).to_index()
 
     def first_row(self, interval: Value) -> Value:
