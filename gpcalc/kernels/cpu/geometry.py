@@ -112,19 +112,24 @@ def generate_spread(code: Function, _: Target) -> None:
     grad_vectors = code.array("grad_vectors", "edges", 3)
     rows = code.array("forces_and_virials", "local", _COLUMNS, dtype="float64")
 
+    def by_voigt(vector: Value, place: int) -> Value:
+        return code.shuffle(vector, vector, [axes[place] for axes in VOIGT])
+
     with code.loop(0, code.count) as receiver:
-        sums = [Variable(code.constant(0, "double")) for _ in range(_COLUMNS)]
+        force = Variable(code.constant(0, "double", lanes=3))
+        virial = Variable(code.constant(0, "double", lanes=6))
         with code.loop(starts.load(receiver), starts.load(receiver + 1)) as edge:
             # One half makes the virial symmetric, and another shares it between the edge's ends.
-            quarter_vector = [vectors.load(edge * 3 + axis).to("double") * 0.25 for axis in range(3)]
-            gradient = [grad_vectors.load(edge * 3 + axis).to("double") for axis in range(3)]
-            half_virial = [
-                code.dot([quarter_vector[a], quarter_vector[b]], [gradient[b], gradient[a]]) for a, b in VOIGT
-            ]
+            quarter_vector = vectors.load(edge * 3, lanes=3).to("double") * 0.25
+            gradient = grad_vectors.load(edge * 3, lanes=3).to("double")
+            half_virial = code.dot(
+                [by_voigt(quarter_vector, 0), by_voigt(quarter_vector, 1)],
+                [by_voigt(gradient, 1), by_voigt(gradient, 0)],
+            )
+            force.set(force.get() + gradient)
+            virial.set(virial.get() + half_virial)
             sender = rows + senders.load(edge).to_index() * _COLUMNS
-            for column, value in enumerate(gradient + half_virial):
-                sums[column].set(sums[column].get() + value)
-                is_force = column < 3  # the two ends get opposite forces, and the same virial
-                sender.add(column, value * -1 if is_force else value)
-        for column, running in enumerate(sums):
-            rows.add(receiver * _COLUMNS + column, running.get())
+            sender.add(0, gradient * -1)  # the two ends get opposite forces, and the same virial
+            sender.add(3, half_virial)
+        rows.add(receiver * _COLUMNS, force.get())
+        rows.add(receiver * _COLUMNS + 3, virial.get())

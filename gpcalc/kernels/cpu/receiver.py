@@ -79,9 +79,10 @@ class ReceiverEdges:
         padded_count = (self.edge_count + (code.lanes - 1)) & -code.lanes  # rounded up to whole vectors
         self._records = self._scratch + padded_count * len(self._slots)
 
-        # An edge's lookups wait for each other. In three short loops, the CPU works on more edges at once.
+        # An edge's lookups wait for each other. In several short loops, the CPU works on more edges at once.
         self._gather_edges()
-        self._find_intervals(self._receiver_numbers.load(receiver))
+        with code.when(self._splines > 1):  # most tables have one spline for all elements
+            self._find_intervals_by_elements(self._receiver_numbers.load(receiver))
         self._find_rows(sources)
         self._evaluate_geometry()
         return self._records + padded_count * self._record_width
@@ -93,28 +94,28 @@ class ReceiverEdges:
         self.code.signature.need_scratch(fixed=padding + fixed, per_edge=own_per_edge + per_edge)
 
     def _gather_edges(self) -> None:
-        """Each edge's distance goes to the start of its record, until the spline's bases take that place."""
+        """Each edge's distance goes to the start of its record, until the spline's bases take that place.
+
+        Its interval is that in the table's first spline.
+        """
         code = self.code
         lanes = code.lanes
+        first_grid = self._lookup.grid(0)
         with code.loop(0, self.edge_count) as edge:
             vector = [self._vectors.load((self.first + edge) * 3 + axis) for axis in range(3)]
             # The edge's vector of edges begins at (edge & -lanes) · slots, and its lane is edge - (edge & -lanes).
             geometry = self._scratch + ((edge & -lanes) * (len(self._slots) - 1) + edge)
             for axis, component in enumerate(vector):
                 geometry.store(axis * lanes, component)
-            self._record(edge).store(0, code.call("sqrt", code.dot(vector, vector)))
+            distance = code.call("sqrt", code.dot(vector, vector))
+            self._record(edge).store(0, distance)
+            self._entry(edge, "interval").store(0, self._lookup.interval_on(first_grid, distance))
             features = self._features + self._sender_index(edge) * width(self.spec.inputs)
             self._entry(edge, "geometry").store(0, geometry.address)
             self._entry(edge, "sender").store(0, features.address)
 
-    def _find_intervals(self, receiver_number: Value) -> None:
-        """Most tables have one spline for all elements, and then half of the lookups are the same for every edge."""
-        code = self.code
-        with code.when(self._splines.equals(1)):
-            grid = self._lookup.grid(0)
-            with code.loop(0, self.edge_count) as edge:
-                self._entry(edge, "interval").store(0, self._lookup.interval_on(grid, self._record(edge).load(0)))
-        with code.when(self._splines > 1), code.loop(0, self.edge_count) as edge:
+    def _find_intervals_by_elements(self, receiver_number: Value) -> None:
+        with self.code.loop(0, self.edge_count) as edge:
             sender_number = self._sender_numbers.load(self._sender_index(edge))
             distance = self._record(edge).load(0)
             self._entry(edge, "interval").store(0, self._lookup.interval(distance, receiver_number, sender_number))

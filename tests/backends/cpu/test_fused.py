@@ -165,6 +165,16 @@ def test_a_fused_product_basis_against_plain(instruction_set, table_budget, dtyp
 
 
 @pytest.mark.parametrize(
+    ("instruction_set", "channels", "dtype"),
+    [("avx512", 16, torch.float32), ("avx2", 3, torch.float64), ("neon", 2, torch.float64)],
+    indirect=["instruction_set"],
+    ids=str,
+)
+def test_blocks_of_one_vector_against_plain(instruction_set, channels, dtype):
+    assert_fused_equals_plain(lambda: product_block(channels), dtype)
+
+
+@pytest.mark.parametrize(
     "double",
     [
         lambda weight: weight.mul_(2),
