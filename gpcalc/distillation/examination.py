@@ -22,7 +22,8 @@ from gpcalc.motion.recipe import PICOSECOND
 from gpcalc.students.frames import labelled_frame
 from gpcalc.training.scores import Scores
 
-SAFE_DRIFT = 0.2e-3  # eV per atom and ps
+# eV per atom and ps, in a trial. A run should stay below 0.2e-3, and near a resonance its drift grows with time.
+SAFE_DRIFT = 0.15e-3
 
 _INNER_STEPS = (2, 3, 4, 5, 6, 8, 10, 12, 16)  # that are tried, from the third on and upwards or downwards
 _LEAST_TRIAL = 100  # outer steps; fewer show no drift

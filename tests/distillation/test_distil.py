@@ -150,7 +150,7 @@ def test_the_report_calls_a_student_what_it_is(tmp_path, error, picoseconds, ins
     example = example_of(labelled_frame(molecule("H2O"), {"energy": 0.0, "forces": np.ones((3, 3))}, {}))
     found = example.labels._replace(forces=example.labels.forces + error)
     comparison = Comparison(300, Run(1, None), Run(picoseconds, None), instability, [example], [found])
-    trials = [OuterStep(4, 1, 1e-5), OuterStep(5, 1, -1e-4), OuterStep(6, 1, -3e-4)]
+    trials = [OuterStep(4, 1, 1e-5), OuterStep(5, 1, -1e-4), OuterStep(6, 1, -1.7e-4)]
     text = report.report_on(Findings(0.5 * units.fs, Speed(9, 0.0432, 0.00216), trials, [comparison]), tmp_path, 10)
     assert text.startswith(opening)
     assert "student: 20 ns/day, which is 20 times as fast" in text and "longest safe outer step is 2.5 fs" in text
