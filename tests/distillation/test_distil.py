@@ -65,7 +65,7 @@ def test_a_crystal_is_learnt_and_the_student_goes_on_from_its_failures(pooled, t
         md.run(50)
 
     hard, crushed = read(failed), copper(3)
-    crushed.positions[1] = crushed.positions[0] + [0.9, 0, 0]
+    crushed.positions[1] = crushed.positions[0] + [0.55, 0, 0]
     again = {"student": result.path, "frames": [failed, crushed], "minutes": 0.6}
     with pytest.warns(GPCalcWarning, match="will not learn 1 of the 2 frames that were given"):
         better = distil(copper(3), teacher, tmp_path / "better.safetensors", temperature_K=1500, **again)
