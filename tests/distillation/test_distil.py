@@ -50,19 +50,18 @@ def test_a_crystal_is_learnt_and_the_student_goes_on_from_its_failures(pooled, t
     assert (metadata["base_model"], metadata["licence"]) == ("sevennet-0", "MIT")
     assert (record["elements"], record["temperatures_K"]) == (["Cu"], [400])
 
-    # On a trajectory of this test's own, and then far too hot. The file names the teacher and the limits.
+    # On a trajectory of this test's own, and then far too shaken. The file names the teacher and the limits.
     atoms = copper(3)
     atoms.calc = GPCalculator(result.path, workers=1)
     failed = tmp_path / "failed.xyz"
     md = Dynamics(atoms, result.timestep, temperature_K=400, seed=0, check_interval=50, failed_frames=failed)
-    md.run(300)
+    md.run(349)
     forces = teacher.get_forces(atoms)
     assert np.std(atoms.get_forces() - forces) < 0.15 * np.std(forces) and not failed.exists()
     assert atoms.get_potential_energy() == pytest.approx(teacher.get_potential_energy(atoms), abs=0.01 * len(atoms))
-    atoms.rattle(0.15, seed=0)
+    atoms.rattle(0.2, seed=0)  # just before a check, so that the frame does not depend on the student
     with pytest.warns(GPCalcWarning, match=r"at step 350, the student is out of its range at atom \d+ \(Cu\)"):
-        atoms.set_velocities(3 * atoms.get_velocities())
-        md.run(50)
+        md.run(1)
 
     hard, crushed = read(failed), copper(3)
     crushed.positions[1] = crushed.positions[0] + [0.55, 0, 0]
