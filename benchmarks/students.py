@@ -17,8 +17,8 @@ from benchmarks.peaks import BLOCKS, REACH, Reweighting, peak_of
 from benchmarks.structures import argyrodite, heat, water
 from gpcalc import Dynamics, GPCalculator, distil
 from gpcalc.catalogue.source import resolve_model
+from gpcalc.motion.recipe import PICOSECOND
 
-_PICOSECOND = 1000 * units.fs
 _PARTS = ("speed", "drift", "structure", "hot")
 _REWEIGHTED_FRAMES = 2000
 _BROKEN = 1.6  # times the sum of the covalent radii
@@ -62,7 +62,7 @@ class Bench:
         self._inner_steps = record["safe_inner_steps"] or 4
 
     def _steps(self, picoseconds: float, timestep: float) -> int:
-        return max(round(self._scale * picoseconds * _PICOSECOND / timestep), 2)
+        return max(round(self._scale * picoseconds * PICOSECOND / timestep), 2)
 
     def _dynamics(self, start: Atoms, who: str, **options: object) -> Dynamics:
         """`who` is "teacher", "student" or "both"."""
@@ -96,8 +96,8 @@ class Bench:
         md = self._dynamics(atoms, "both", ensemble="nve")
         md.run(self._steps(5, md.dt))
         found = md.get_force_differences()
-        slope, _ = np.polyfit(found.steps * md.dt / _PICOSECOND, found.conserved_energies / len(atoms), 1)
-        run = f"{len(atoms):,} atoms, {md.dt / units.fs:g} fs, {md.get_time() / _PICOSECOND:g} ps"
+        slope, _ = np.polyfit(found.steps * md.dt / PICOSECOND, found.conserved_energies / len(atoms), 1)
+        run = f"{len(atoms):,} atoms, {md.dt / units.fs:g} fs, {md.get_time() / PICOSECOND:g} ps"
         print(f"Drift, {run}: {1e3 * slope:.3f} meV per atom and ps", flush=True)
 
     def structure(self, kelvin: float, students_ps: float, teachers_ps: float) -> None:

@@ -123,12 +123,12 @@ class School:
         per_rank = min(math.ceil(_ATOMS_PER_RANK / atoms - 0.5) or 1, _MOST_FRAMES_PER_RANK)
         batch_size = 1 if atoms > learn.MOST_ATOMS_KEPT_WHOLE else max(per_rank * len(engine.report.ranks), 2)
         chances = np.array([_CHANCES.get(frame.info.get("sampling"), 1) for frame in frames])
+        chances = chances / chances.sum()
 
         for step in itertools.count():
             if step >= _LEAST_STEPS and timetable.seconds_left() <= 0:
                 return
-            places = self._rng.choice(len(examples), batch_size, p=chances / chances.sum())
-            batch = [examples[place] for place in places]
+            batch = [examples[place] for place in self._rng.choice(len(examples), batch_size, p=chances)]
             weights = self._weights.astype(engine.settings.dtype)
             learned = learn.run(engine, weights, batch, shares_in(batch, LOSS_WEIGHTS))
             assert learned.gradient is not None
