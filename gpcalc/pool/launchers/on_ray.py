@@ -53,18 +53,19 @@ class RayLauncher(Launcher):
         self._settings = settings
         self._pid = os.getpid()
         self._last_ranks: list[tuple[RemoteRank, str]] = []  # each with the id of its node
+        self._down: set[str] = set()  # the ids of the nodes that were down at the last launch
 
     def launch(self, ranks: list[RankHandle], cleanup: ExitStack, model_bytes: int) -> Sequence[Mailbox]:
         if os.getpid() != self._pid:
             raise InputError('a forked process cannot use launcher="ray": Ray does not survive a fork')
         self._connect()
         nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
-        down = self._nodes_down(nodes)
-        resources = [node["Resources"] for node_id, node in nodes.items() if node_id not in down]
+        self._down = self._nodes_down(nodes)
+        resources = [node["Resources"] for node_id, node in nodes.items() if node_id not in self._down]
         shape = self.shape or _shape(self._settings, resources)
         bundle = _bundle(shape.threads, on_gpu=shape.devices[0] != "cpu")
 
-        group = self._reserve(len(shape.devices), bundle, resources, down, cleanup)
+        group = self._reserve(len(shape.devices), bundle, resources, self._down, cleanup)
         started = self._start_ranks(group, bundle, shape, cleanup)
         ranks.extend(started)
         node_ids = ray.util.placement_group_table(group)["bundles_to_node_id"]
@@ -89,13 +90,14 @@ class RayLauncher(Launcher):
         self._users.add(self)
 
     def _nodes_down(self, nodes: dict[str, Node]) -> set[str]:
-        """Return the ids of the nodes that Ray still lists as alive, though the last pool has seen them go."""
-        down = set()
-        for rank, node_id in self._last_ranks:
-            is_suspect = rank.lost and node_id in nodes
-            if is_suspect and (rank.silent or not _answers(nodes[node_id])):
-                down.add(node_id)
-        return down
+        """Return the ids of the nodes that Ray still lists as alive, though a pool has seen them go.
+
+        Ray can take longer to notice than a pool lives. So a node stays down, from pool to pool, until it answers.
+        """
+        silent = {node_id for rank, node_id in self._last_ranks if rank.silent}
+        suspects = self._down | {node_id for rank, node_id in self._last_ranks if rank.lost}
+        listed = suspects & nodes.keys()
+        return {node_id for node_id in listed if node_id in silent or not _answers(nodes[node_id])}
 
     def _reserve(self, size: int, bundle: Resources, nodes: list[Resources], down: set[str], cleanup: ExitStack) -> Any:
         """Return a placement group of `size` bundles that avoids the nodes which are `down`."""

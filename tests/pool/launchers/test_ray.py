@@ -23,8 +23,9 @@ def test_a_cluster_through_a_lost_actor_a_lost_node_and_a_cut_link(pooled, tmp_p
     expected = dynamics(pooled(workers=2, dtype="float32"), 100).positions.tolist()
     expected_on_the_ranks = on_the_ranks(pooled(workers=2, dtype="float32"))
     no_weights = {"GPCALC_CACHE": str(tmp_path / "empty"), "PIP_NO_INDEX": "1"}
+    never_notices = {"RAY_health_check_failure_threshold": "1000"}  # so the pool must remember which nodes are gone
     with Hosts(3) as hosts:
-        address = hosts.start_ray([1, 1, 1], scratch, no_weights)
+        address = hosts.start_ray([1, 1, 1], scratch, no_weights | never_notices)
         script = Script(tmp_path, lambda *words, **options: hosts.start(0, sys.executable, *words, **options))
         script(f"import ray; ray.init(address={address!r}, _node_ip_address={hosts.addresses[0]!r})")
 
