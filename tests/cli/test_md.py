@@ -18,9 +18,8 @@ from gpcalc import Dynamics
 from gpcalc.cli import options
 from gpcalc.runs import outputs
 from gpcalc.runs.checkpoint import Checkpoint
-from tests.helpers import CHECKOUT, wait_until
+from tests.helpers import wait_until
 
-SMALL_MODEL = CHECKOUT / "tests" / "released" / "95dc2cb" / "sevennet.safetensors"
 ENSEMBLES = [
     "--ensemble nve --temperature 500",
     "--temperature 300 900 300",
@@ -269,7 +268,7 @@ def saved_step(folder):
 def test_real_kills_far_from_any_row_lose_no_statistics(gpcalc):
     """Each signal goes to the whole group of processes, as from a terminal or a scheduler."""
     bulk("Si", cubic=True).write("in.extxyz")
-    line = f"md in.extxyz --repeat 2 1 1 -m {SMALL_MODEL} --ensemble npt --temperature 900 --seed 1 --workers 2"
+    line = "md in.extxyz --repeat 2 1 1 --ensemble npt --temperature 900 --seed 1 --workers 2"
     line += " --msd-interval 2 --rdf-interval 5 --frame-interval 1000000 --log-interval 1000000 --resume"
     step = 0
     for number, status in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 143)):

@@ -15,7 +15,7 @@ import pytest
 from gpcalc import CheckpointedRun, InputError, plot
 from gpcalc.dynamics.statistics import MeanSquaredDisplacements, RadialDistributions
 from gpcalc.runs.checkpoint import Checkpoint
-from tests.cli.test_md import SMALL_MODEL, command, log, saved_step
+from tests.cli.test_md import command, log, saved_step
 from tests.cli.test_starting import RELEASED, snapshot
 from tests.helpers import wait_until
 from tests.runs.test_diffusion import einstein, free_particles
@@ -119,7 +119,8 @@ def test_the_printed_coefficients_with_no_screen(gpcalc, pooled):
 
 @pytest.mark.slow
 def test_a_run_that_is_going_on(gpcalc):
-    line = f"md {RELEASED / 'start.extxyz'} -o run -m {SMALL_MODEL} --workers 1 --temperature 300 --steps 9999999"
+    """The model is a trained one, since with random weights a run of no fixed length may explode."""
+    line = f"md {RELEASED / 'start.extxyz'} -o run --workers 1 --temperature 300 --seed 1 --steps 9999999"
     with command(f"{line} --msd-interval 1 --rdf-interval 9 --log-interval 1 --checkpoint-seconds 0.2") as run:
         try:
             wait_until(lambda: saved_step("run") > 20, 120)
@@ -127,5 +128,5 @@ def test_a_run_that_is_going_on(gpcalc):
             assert run.poll() is None
         finally:
             run.terminate()
-            run.communicate(timeout=60)
-    assert run.returncode == 143 and steps[0] != steps[-1]
+            _, said = run.communicate(timeout=60)
+    assert run.returncode == 143 and steps[0] != steps[-1], said

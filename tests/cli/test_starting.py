@@ -16,11 +16,13 @@ from benchmarks.structures import heat
 from gpcalc import CheckpointedRun, Dynamics
 from gpcalc.cli import options
 from gpcalc.runs.checkpoint import Checkpoint
-from tests.cli.test_md import SMALL_MODEL, constrain
+from tests.cli.test_md import constrain
 from tests.dynamics.systems import motion
+from tests.helpers import CHECKOUT
 from tests.runs.test_run import make
 
-RELEASED = SMALL_MODEL.parent
+RELEASED = CHECKOUT / "tests" / "released" / "95dc2cb"
+SMALL_MODEL = RELEASED / "sevennet.safetensors"
 
 
 def first_frame(folder):
