@@ -172,7 +172,7 @@ def main() -> None:
     with GPCalculator("sevennet-0", **machine) as teacher:
         if not args.student.exists():
             started = time.perf_counter()
-            shorter = {} if args.scale == 1 else {"minutes": max(28 * args.scale, 0.5)}
+            shorter = {} if args.scale == 1 else {"minutes": max(20 * args.scale, 0.5)}
             distil(system.atoms, teacher, args.student, temperature_K=system.kelvin, **shorter)
             print(f"Distilled in {(time.perf_counter() - started) / 60:.1f} minutes", flush=True)
         with GPCalculator(args.student, **machine) as student:

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="do nothing if the output exists; a checkpoint is taken up in any case")
     uses = "at which the student will be used; it is also taught hotter ones"
     add("--temperature", type=options.positive, nargs="+", required=True, metavar="K", help=uses)
-    add("--minutes", type=options.positive, metavar="N", help="how long the whole job takes (default: 28)")
+    add("--minutes", type=options.positive, metavar="N", help="how long the whole job takes (default: 20)")
     add("--timestep", type=options.positive, metavar="FS", help="the student's (default: 0.5 to 2, by the masses)")
     add("--hydrogen-mass", type=options.positive, metavar="U", help="as in the runs of `gpcalc md` that it is for")
     add("--student", type=Path, metavar="FILE", help="an earlier student to go on from")

@@ -38,7 +38,7 @@ def distil(
     output: str | os.PathLike = "student.safetensors",
     *,
     temperature_K: float | Sequence[float],
-    minutes: float = 28,
+    minutes: float = 20,
     timestep: float | None = None,
     student: str | os.PathLike | None = None,
     frames: Any = None,

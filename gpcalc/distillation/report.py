@@ -40,7 +40,7 @@ def verdict_on(findings: Findings) -> tuple[str, str]:
 def advice_on(path: Path, minutes: float) -> str:
     """Say what to try with a student that is not good."""
     return (
-        f"Distil on from it for longer, with --student {shlex.quote(str(path))} --minutes {max(3 * minutes, 28):g}. "
+        f"Distil on from it for longer, with --student {shlex.quote(str(path))} --minutes {max(3 * minutes, 20):g}. "
         "If that does not help, ask for fewer or lower temperatures, or for a shorter --timestep. Until then, use it "
         "only with --inner, where the forces stay the teacher's."
     )
