@@ -23,7 +23,7 @@ from gpcalc.pool.html import facts_table
 from gpcalc.pool.jobs import hessian, step
 from gpcalc.pool.launchers.attached import attach
 from gpcalc.pool.report import Report
-from gpcalc.protocol.settings import Settings, did_you_mean
+from gpcalc.protocol.settings import DEFAULT_SKIN, STUDENTS_SKIN, Settings, did_you_mean
 
 _ALWAYS_RECORDED = ("model", "model_sha256", "dtype")
 _FLUXES = ("heat_flux", "heat_flux_potential")
@@ -81,7 +81,7 @@ class GPCalculator(Calculator):
         partition: How the atoms are split. `"spatial"` gives each rank a compact region, and `"index"` gives it
             consecutive atoms.
         skin: How much further than the model's cutoff the neighbour list reaches, from 0 to 10 Å. The list is rebuilt
-            when an atom has moved half as far. With 0 it is rebuilt on every step.
+            when an atom has moved half as far. With 0 it is rebuilt on every step. A student's default is 1.5.
         kernels: `"fused"` for gpcalc's generated kernels, or `"plain"` for ordinary torch operations, which take
             several MB for each atom.
         launcher: Where the ranks run. `"local"` starts child processes, `"ray"` uses a Ray cluster, and `"attach"`
@@ -113,7 +113,7 @@ class GPCalculator(Calculator):
         head: str | None = None,
         dispersion: str | Mapping[str, Any] | None = None,
         partition: str = "spatial",
-        skin: float = 0.6,
+        skin: float = DEFAULT_SKIN,
         kernels: str = "fused",
         launcher: str = "local",
         timeout: float = 60.0,
@@ -142,7 +142,10 @@ class GPCalculator(Calculator):
         if settings.launcher == "attach":
             attach()  # before the model is looked for: only the first task needs it
         super().__init__()
-        self._use(Engine(resolve_model(model), settings))
+        source = resolve_model(model)
+        if skin is DEFAULT_SKIN and source.distillation:
+            settings = replace(settings, skin=STUDENTS_SKIN)
+        self._use(Engine(source, settings))
 
     def _use(self, engine: Engine) -> None:
         """Take an engine's arguments for this calculator's own, and drop any results."""

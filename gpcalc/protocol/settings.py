@@ -18,6 +18,14 @@ _MAX_COUNT = 1024  # of workers, and of each one's threads
 _GPU_NAME = re.compile(r"cuda(:\d+)?")
 
 
+class DefaultSkin(float):
+    """A skin that the user has not chosen."""
+
+
+DEFAULT_SKIN = DefaultSkin(0.6)  # Å
+STUDENTS_SKIN = 1.5  # Å; a student's step costs no more than a rebuild, so rebuilds must be rare
+
+
 @dataclass(frozen=True)
 class Settings:
     """Every argument of `GPCalculator` but the model. Its docstring says what they mean."""

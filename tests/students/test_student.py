@@ -90,3 +90,10 @@ def test_the_file_is_read_back_and_damage_is_refused(tmp_path):
     (tmp_path / "cut.safetensors").write_bytes(STORED.read_bytes()[:-100])
     with pytest.raises(ModelError, match="truncated or damaged"):
         Student.read(resolve_model(tmp_path / "cut.safetensors"))
+
+
+def test_a_student_has_a_wider_skin_unless_one_is_given(tmp_path):
+    path = write_student(tmp_path / "student.safetensors", timestep_fs=0.5)
+    assert GPCalculator(path).parameters["skin"] == 1.5
+    assert [GPCalculator(path, skin=skin).parameters["skin"] for skin in (0, 0.6)] == [0, 0.6]
+    assert GPCalculator("sevennet-0").parameters["skin"] == 0.6
