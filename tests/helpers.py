@@ -18,6 +18,7 @@ from ase.build import bulk
 from numpy.testing import assert_allclose
 
 CHECKOUT = Path(__file__).parents[1]
+RELEASED = CHECKOUT / "tests" / "released" / "95dc2cb"
 
 
 def slow(*values):

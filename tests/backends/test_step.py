@@ -21,9 +21,7 @@ from gpcalc.rank.evaluator import Evaluator
 from gpcalc.rank.planned_term import PlannedTerm
 from gpcalc.rank.terms import ModelTerm
 from gpcalc.transport.link import Link
-from tests.helpers import CHECKOUT, copper, sheared
-
-RELEASED = CHECKOUT / "tests" / "released" / "95dc2cb"
+from tests.helpers import RELEASED, copper, sheared
 
 
 def network(path):

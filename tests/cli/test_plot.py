@@ -16,8 +16,8 @@ from gpcalc import CheckpointedRun, InputError, plot
 from gpcalc.dynamics.statistics import MeanSquaredDisplacements, RadialDistributions
 from gpcalc.runs.checkpoint import Checkpoint
 from tests.cli.test_md import command, log, saved_step
-from tests.cli.test_starting import RELEASED, snapshot
-from tests.helpers import wait_until
+from tests.cli.test_starting import snapshot
+from tests.helpers import RELEASED, wait_until
 from tests.runs.test_diffusion import einstein, free_particles
 from tests.toy_models import Nothing
 

@@ -18,10 +18,9 @@ from gpcalc.cli import options
 from gpcalc.runs.checkpoint import Checkpoint
 from tests.cli.test_md import constrain
 from tests.dynamics.systems import motion
-from tests.helpers import CHECKOUT
+from tests.helpers import RELEASED
 from tests.runs.test_run import make
 
-RELEASED = CHECKOUT / "tests" / "released" / "95dc2cb"
 SMALL_MODEL = RELEASED / "sevennet.safetensors"
 
 

@@ -15,7 +15,7 @@ from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import Structure
 from gpcalc.runs.ase_private import chains
 from tests.dynamics.systems import DAMPING, ENSEMBLES, TIMESTEP, dynamics, fluid, motion
-from tests.helpers import CHECKOUT, slow
+from tests.helpers import RELEASED, slow
 from tests.toy_models import CUTOFF, Toy
 
 
@@ -208,9 +208,8 @@ def test_any_arguments_of_the_calculator(arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["sevennet", "mace", "nequix"])
 def test_the_fused_families(family):
-    released = CHECKOUT / "tests" / "released" / "95dc2cb"
-    atoms = heat(ase.io.read(released / f"{family}.extxyz", 0), 900)
-    with GPCalculator(released / f"{family}.safetensors", workers=2, threads=1, dtype="float64") as atoms.calc:
+    atoms = heat(ase.io.read(RELEASED / f"{family}.extxyz", 0), 900)
+    with GPCalculator(RELEASED / f"{family}.safetensors", workers=2, threads=1, dtype="float64") as atoms.calc:
         assert_follows_ase(atoms, "nose-hoover", atoms.calc.share(), steps=20)
 
 

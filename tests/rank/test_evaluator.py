@@ -9,7 +9,7 @@ from gpcalc.catalogue.source import resolve_model
 from gpcalc.rank.loading import load_model_term
 from gpcalc.rank.refusal import Refusal
 from gpcalc.rank.terms import ModelTerm
-from tests.helpers import CHECKOUT, torchrun
+from tests.helpers import RELEASED, torchrun
 from tests.rank.on_ranks import Bench, Springs
 from tests.toy_models import Toy, dense_toy_results
 
@@ -39,7 +39,7 @@ def test_fused_networks_add_up():
     bench = Bench()
     groups = []
     for family in ("sevennet", "mace"):
-        source = resolve_model(CHECKOUT / "tests" / "released" / "95dc2cb" / f"{family}.safetensors")
+        source = resolve_model(RELEASED / f"{family}.safetensors")
         groups.append([load_model_term(source, torch.float64, None, False, bench.workspace, rank=0)])
     longer = ModelTerm(Springs(0.3 + max(term.cutoff for (term,) in groups)))
     common = sorted(set(groups[0][0].elements) & set(groups[1][0].elements))

@@ -4,7 +4,6 @@ import json
 import lzma
 import re
 import shutil
-from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -18,11 +17,11 @@ from gpcalc.catalogue.entries import find_entry
 from gpcalc.cli import options
 from gpcalc.cli.main import main
 from gpcalc.parallel import Graph, Groups, build_graph
+from tests.helpers import RELEASED
 from tests.models.uma import checkpoints
 from tests.oracles import assert_matches
 from tests.released import surface
 
-RELEASED = Path(__file__).parent / "95dc2cb"
 OFFERED = json.loads((RELEASED / "surface.json").read_text())
 RUNS = "nve", "langevin", "bussi", "nose-hoover", "npt", "npt-anisotropic"
 MODEL = RELEASED / "sevennet.safetensors"

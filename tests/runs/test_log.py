@@ -15,10 +15,10 @@ from ase.constraints import FixAtoms
 from benchmarks.structures import heat
 from gpcalc import CheckpointedRun, InputError
 from gpcalc.runs.table import read_log
-from tests.helpers import CHECKOUT, copper, sheared
+from tests.helpers import RELEASED, copper, sheared
 from tests.runs.test_run import make
 
-RELEASED_LOG = CHECKOUT / "tests" / "released" / "95dc2cb" / "npt" / "log.csv"
+RELEASED_LOG = RELEASED / "npt" / "log.csv"
 EVERY_STEP = {"frame_interval": 1, "log_interval": 1}
 
 

@@ -14,7 +14,7 @@ from gpcalc.rank.evaluator import Evaluator
 from gpcalc.rank.planned_term import PlannedTerm
 from gpcalc.rank.terms import ModelTerm
 from gpcalc.transport.link import Link
-from tests.helpers import CHECKOUT
+from tests.helpers import RELEASED
 
 FAMILIES = ["sevennet", "mace", "nequix"]  # this MACE has densities and repulsion
 CPU = torch.device("cpu")
@@ -24,7 +24,7 @@ def path_of(family):
     """A path stands for itself."""
     if family not in FAMILIES:
         return family
-    return CHECKOUT / "tests" / "released" / "95dc2cb" / f"{family}.safetensors"
+    return RELEASED / f"{family}.safetensors"
 
 
 def network(family, device=CPU):
