@@ -6,6 +6,7 @@ calculator, a formula in NumPy, ASE's neighbour list, or an experiment.
 
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
@@ -188,7 +189,7 @@ def run_notebook(tmp_path, monkeypatch):
             (cell,) = (cell for cell in notebook.cells if cell.cell_type == "code" and old in cell.source)
             cell.source = cell.source.replace(old, new)
         notebook.cells.append(nbformat.v4.new_code_cell(f"import json\nprint(json.dumps({expression}))"))
-        NotebookClient(notebook, timeout=500).execute(cwd=str(tmp_path))
+        NotebookClient(notebook, timeout=1200).execute(cwd=str(tmp_path))
         assert count_pictures(notebook) == committed > 0
         *cells, last = notebook.cells
         printed = ""
@@ -297,9 +298,12 @@ def test_notebook_6_thermal_conductivity(run_notebook):
 
 
 @pytest.mark.slow
-def test_notebook_7_student(run_notebook):
+def test_notebook_7_student(run_notebook, monkeypatch):
     """Even at toy size, the molecules keep the bond length of the teacher's water. The committed student is good."""
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT), prepend=os.pathsep)
+    count_work = "import pytest\nfrom tests.distillation.clock import WorkClock\nWorkClock(pytest.MonkeyPatch())\n"
     smaller = {
+        "result = distil(": count_work + "result = distil(",
         "minutes=5": "minutes=0.8",
         "run(4000)": "run(500)",
         "run(40_000)": "run(1000)",

@@ -51,7 +51,7 @@ def test_multiple_time_steps_take_the_students_defaults_and_resume(gpcalc, refus
 @pytest.mark.slow
 def test_a_student_is_checked_by_a_teacher(gpcalc, files, tmp_path):
     checks = "--check-interval 4 --teacher student.safetensors"
-    gpcalc(f"md water.xyz -o run --temperature 300 --steps 8 --log-interval 2 --timestep 0.5 {checks}")
+    gpcalc(f"md water.xyz -o run --temperature 300 --seed 1 --steps 8 --log-interval 2 --timestep 0.5 {checks}")
     differences = read_log(tmp_path / "run" / "log.csv")["force_difference_rms_eV_A"]
     assert np.isfinite(differences).tolist() == [True, False, True, False, True]
 

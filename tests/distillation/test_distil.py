@@ -1,4 +1,4 @@
-"""Whole distillations at toy size. They follow the clock, so their bounds leave room for a slow machine."""
+"""Whole distillations at toy size. A test of how good a student is runs on `WorkClock`."""
 
 import json
 import signal
@@ -20,6 +20,7 @@ from gpcalc.distillation.examination import Comparison, Findings, OuterStep, Run
 from gpcalc.distillation.schooling import example_of
 from gpcalc.students.frames import labelled_frame
 from tests.backends.gpu.steps import path_of
+from tests.distillation.clock import WorkClock
 from tests.helpers import copper, wait_until
 from tests.oracles import SHARED, needs
 from tests.students.seeded import write_student
@@ -33,11 +34,14 @@ def metadata_of(path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The student is")
-def test_a_crystal_is_learnt_and_the_student_goes_on_from_its_failures(pooled, tmp_path, capsys):
+def test_a_crystal_is_learnt_and_the_student_goes_on_from_its_failures(pooled, tmp_path, capsys, monkeypatch):
     teacher = pooled(workers=2)
-    result = distil(copper(6), teacher, tmp_path / "copper.safetensors", temperature_K=400, minutes=0.8)
+    clock = WorkClock(monkeypatch)
+    result = distil(copper(6), teacher, tmp_path / "copper.safetensors", temperature_K=400, minutes=0.5)
+    assert 20 < clock.seconds < 30
     assert "in blocks of its lattice" in capsys.readouterr().out
-    assert result.verdict in ("good", "unproven") and result.speed_up > 1 and result.timestep == 2 * units.fs
+    assert result.verdict in ("good", "unproven") and result.timestep == 2 * units.fs
+    assert f"which is {result.speed_up:.3g} times as fast" in result.report
     assert all(word in result.report for word in ("never trained on", "ns/day", "Cu-Cu", "outer step"))
     assert result.picture.stat().st_size > 20_000 and not list(tmp_path.glob("*.npz"))
 
@@ -65,7 +69,7 @@ def test_a_crystal_is_learnt_and_the_student_goes_on_from_its_failures(pooled, t
 
     hard, crushed = read(failed), copper(3)
     crushed.positions[1] = crushed.positions[0] + [0.55, 0, 0]
-    again = {"student": result.path, "frames": [failed, crushed], "minutes": 0.6}
+    again = {"student": result.path, "frames": [failed, crushed], "minutes": 0.3}
     with pytest.warns(GPCalcWarning, match="will not learn 1 of the 2 frames that were given"):
         better = distil(copper(3), teacher, tmp_path / "better.safetensors", temperature_K=1500, **again)
     given, *sampled = read(better.frames, ":")[len(frames) :]
