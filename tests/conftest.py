@@ -1,8 +1,10 @@
 """Fixtures that every folder of tests may use, and the rules on which tests may skip."""
 
 import os
+import random
 import signal
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -52,6 +54,13 @@ def forked_ranks(request, monkeypatch, fork_server):
     if folder in _WITH_FORKED_RANKS and not request.node.get_closest_marker("gpu"):  # CUDA does not survive a fork
         fork_server.begin_test()
         monkeypatch.setattr("gpcalc.pool.launchers.process.subprocess", fork_server)
+
+
+@pytest.fixture(autouse=True)
+def same_luck(monkeypatch):
+    """In a test's own process, a run without a seed draws the same one each time, and ASE draws the same noise."""
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
+    np.random.seed(0)
 
 
 @pytest.fixture(scope="session")
