@@ -99,7 +99,8 @@ def test_a_caller_tells_a_foreign_listener_nothing(listener, threads, speech):
     def serve():
         with listener.accept()[0] as connection, contextlib.suppress(ConnectionResetError):
             connection.sendall(speech)
-            connection.shutdown(socket.SHUT_WR)
+            with contextlib.suppress(OSError):  # the caller may have hung up already
+                connection.shutdown(socket.SHUT_WR)
             return connection.recv(100)
 
     heard = threads.submit(serve)
