@@ -48,6 +48,38 @@ def argyrodite() -> Atoms:
     return Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=True)
 
 
+# The lattice constants of some crystals, in Å, by ASE's name for their kind.
+_CRYSTALS = {
+    "fcc": "Al 4.05 Cu 3.61 Ni 3.52 Ag 4.09 Au 4.08 Pt 3.92 Pd 3.89 Ca 5.58 Pb 4.95 Rh 3.80",
+    "bcc": "Fe 2.87 W 3.16 Mo 3.15 V 3.03 Nb 3.30 Ta 3.31 Cr 2.88",
+    "hcp": "Mg 3.21 Ti 2.95 Zr 3.23 Co 2.51 Ru 2.70 Y 3.65",
+    "diamond": "C 3.57 Si 5.43 Ge 5.66",
+    "rocksalt": "NaCl 5.64 MgO 4.21 LiF 4.03 KBr 6.60 TiC 4.33 TiN 4.24 CaO 4.81 PbS 5.94 SrS 6.02",
+    "zincblende": "GaAs 5.65 SiC 4.36 ZnS 5.41 InP 5.87 BN 3.62 CdTe 6.48 AlP 5.46",
+    "wurtzite": "ZnO 3.25 GaN 3.19 AlN 3.11 BeO 2.70 CdS 4.14",
+    "cesiumchloride": "CsCl 4.12 NiAl 2.89 FeTi 2.98 CuZn 2.95",
+    "fluorite": "CaF2 5.46 CeO2 5.41 SrF2 5.80 BaF2 6.20",
+}
+
+
+def small_crystals(count: int, seed: int = 0) -> list[Atoms]:
+    """Make different cells of 2 to 16 atoms: supercells of 55 crystals, strained by about 3% and rattled by 0.05 Å."""
+    crystals = []
+    for kind, text in _CRYSTALS.items():
+        words = text.split()
+        crystals += [bulk(name, kind, a=float(a)) for name, a in zip(words[::2], words[1::2], strict=True)]
+    rng = np.random.default_rng(seed)
+    cells: list[Atoms] = []
+    while len(cells) < count:
+        atoms = crystals[rng.integers(len(crystals))].repeat(rng.integers(1, 4, size=3).tolist())
+        if 2 <= len(atoms) <= 16:
+            strain = rng.normal(scale=0.03, size=(3, 3))
+            atoms.set_cell(atoms.cell @ (np.eye(3) + (strain + strain.T) / 2), scale_atoms=True)
+            atoms.positions += rng.normal(scale=0.05, size=(len(atoms), 3))
+            cells.append(Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=True))
+    return cells
+
+
 def droplet() -> Atoms:
     """Make a ball of about 10,000 atoms of water, off centre in a box that is mostly vacuum."""
     block = water(20)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from gpcalc.runs.green_kubo import thermal_conductivity
     from gpcalc.runs.records import diffusion_coefficients
     from gpcalc.runs.run import CheckpointedRun
+    from gpcalc.screening.evaluate import evaluate
+    from gpcalc.screening.relax import relax
     from gpcalc.training.train import train
 
 __all__ = [
@@ -37,6 +39,8 @@ __all__ = [
     "attach",
     "diffusion_coefficients",
     "distil",
+    "evaluate",
+    "relax",
     "show_progress",
     "thermal_conductivity",
     "train",
@@ -50,6 +54,8 @@ _HOMES = {
     "attach": "pool.launchers.attached",
     "diffusion_coefficients": "runs.records",
     "distil": "distillation.distil",
+    "evaluate": "screening.evaluate",
+    "relax": "screening.relax",
     "show_progress": "progress",
     "thermal_conductivity": "runs.green_kubo",
     "train": "training.train",

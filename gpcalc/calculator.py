@@ -11,9 +11,11 @@ from typing import Any, Self
 import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import Calculator, Parameters, PropertyNotImplementedError, all_changes
+from ase.outputs import Properties
 from numpy.typing import ArrayLike
 
 from gpcalc.catalogue.source import resolve_model
+from gpcalc.domain import committee
 from gpcalc.domain.structure import Structure
 from gpcalc.errors import InputError, NoHeatFlux, warn
 from gpcalc.motion.heat_flux import checked_velocities, convective_flux
@@ -22,11 +24,13 @@ from gpcalc.pool.evaluation import Evaluation
 from gpcalc.pool.html import facts_table
 from gpcalc.pool.jobs import hessian, step
 from gpcalc.pool.launchers.attached import attach
+from gpcalc.pool.planner import Planner
 from gpcalc.pool.report import Report
 from gpcalc.protocol.settings import DEFAULT_SKIN, STUDENTS_SKIN, Settings, did_you_mean
 
 _ALWAYS_RECORDED = ("model", "model_sha256", "dtype")
 _FLUXES = ("heat_flux", "heat_flux_potential")
+_GIVE_RESULTS = ("calculate", "get_property", "get_forces", "get_stress", "get_potential_energy")
 _LEADING_ROWS = 8  # of an array, which are compared first
 _FEW_VALUES = 4096
 _COMPARED = {
@@ -60,6 +64,9 @@ class GPCalculator(Calculator):
 
     `get_property("heat_flux", atoms)` and `"heat_flux_potential"` give `[3]`, in eV Å per ASE's unit of time.
 
+    A committee also has `energy_comm`, `forces_comm` and `stress_comm`, which have a row for each member, and the
+    members' variances `energy_var`, `forces_var` and `stress_var`.
+
     Threads that call one calculator take turns. A copy made by `copy.deepcopy` or `pickle` carries the weights and the
     results, and starts its own pool when it needs one.
 
@@ -74,7 +81,8 @@ class GPCalculator(Calculator):
             them, or a list with one device for each rank.
         dtype: The precision of the model: `"float32"` or `"float64"`, as a string or as NumPy's or torch's dtype.
             Positions and totals are always float64.
-        head: The head, modality or task to use, for a model that has several.
+        head: The head, modality or task to use, for a model that has several. A committee may have a list, with one
+            name or None for each member.
         dispersion: Adds D3 dispersion with Becke-Johnson damping. Give the name of the functional that the model was
             trained on, such as `"pbe"`. Or give a dict with any of `functional`, `s6`, `s8`, `a1`, `a2`, `cutoff`,
             `fade` and `coordination_cutoff`.
@@ -110,7 +118,7 @@ class GPCalculator(Calculator):
         threads: int | None = None,
         device: Any = "auto",
         dtype: Any = "float32",
-        head: str | None = None,
+        head: str | Sequence[str | None] | None = None,
         dispersion: str | Mapping[str, Any] | None = None,
         partition: str = "spatial",
         skin: float = DEFAULT_SKIN,
@@ -150,7 +158,10 @@ class GPCalculator(Calculator):
     def _use(self, engine: Engine) -> None:
         """Take an engine's arguments for this calculator's own, and drop any results."""
         self._engine = engine
+        self._planner = Planner(engine.settings)
         source = engine.source
+        of_committee = committee.PROPERTIES if source.members else ()
+        self.implemented_properties = [*type(self).implemented_properties, *of_committee]
         if engine.settings.dispersion and source.distillation.get("dispersion"):
             warn(f"{source.name} has learnt its teacher's dispersion, so with dispersion= that is counted twice")
         self.parameters = Parameters(model=source.name, model_sha256=source.sha256, **asdict(engine.settings))
@@ -187,8 +198,8 @@ class GPCalculator(Calculator):
     def share(self) -> Self:
         """Make another calculator that has its own results, but uses the same pool.
 
-        Give one to each image of a nudged elastic band, for instance. The images then keep their results, and the
-        model is loaded only once.
+        Give one to each image of a nudged elastic band, for instance. The images then keep their results and their
+        neighbour lists, and the model is loaded only once.
 
         Returns:
             The new calculator. Closing either of the two stops the pool of both.
@@ -281,7 +292,7 @@ class GPCalculator(Calculator):
         self.reset()  # whatever fails below, old results are not left beside new positions
         snapshot = _copy_without_info(atoms)
         structure = replace(structure_of(snapshot), info=dict(atoms.info))
-        evaluation = step.run(self._engine, structure, velocities)
+        evaluation = step.run(self._engine, self._planner, structure, velocities)
         self._store(snapshot, atoms, evaluation)
         return evaluation
 
@@ -319,6 +330,10 @@ class GPCalculator(Calculator):
         super().reset()
         self._evaluation = None
         self._fluxes = {}
+
+    def export_properties(self) -> Properties:
+        """Return the stored results that ASE has names for."""
+        return Properties({name: value for name, value in self.results.items() if name not in committee.PROPERTIES})
 
     def get_spin_polarized(self) -> bool:
         """Return False: the models have no spin density."""
@@ -359,7 +374,7 @@ class GPCalculator(Calculator):
             ModelError: If the derivatives are not finite.
         """
         with self._engine.lock:
-            return hessian.matrix(self._engine, structure_of(self._given_or_last(atoms)), indices)
+            return hessian.matrix(self._engine, self._planner, structure_of(self._given_or_last(atoms)), indices)
 
     def get_hessian_product(self, atoms: Atoms, vectors: ArrayLike) -> np.ndarray:
         """Multiply the Hessian by vectors without forming it, which suits structures too large for the matrix.
@@ -376,7 +391,7 @@ class GPCalculator(Calculator):
             ModelError: If the derivatives are not finite.
         """
         with self._engine.lock:
-            return hessian.products(self._engine, structure_of(self._given_or_last(atoms)), vectors)
+            return hessian.products(self._engine, self._planner, structure_of(self._given_or_last(atoms)), vectors)
 
     # Arguments and descriptions
 
@@ -461,8 +476,13 @@ class GPCalculator(Calculator):
 
 
 def engine_of(calc: GPCalculator) -> Engine:
-    """Return a calculator's engine. This and the next two functions are what `gpcalc.dynamics` needs of it."""
+    """Return a calculator's engine. This and the next three functions serve dynamics and batches."""
     return calc._engine
+
+
+def has_own_results(calc: GPCalculator) -> str | None:
+    """Return a method by which a subclass may change the results, which work on the ranks would pass by."""
+    return next((name for name in _GIVE_RESULTS if getattr(type(calc), name) is not getattr(GPCalculator, name)), None)
 
 
 def store_results(calc: GPCalculator, atoms: Atoms, evaluation: Evaluation) -> None:

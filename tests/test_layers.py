@@ -21,6 +21,7 @@ LAYERS = [
     "runs",
     "formats",
     "testing",
+    "screening",
     "dynamics",
     "calculator",
     "pool",
@@ -35,6 +36,7 @@ LAYERS = [
     "students",
     "kernels",
     "learning",
+    "relaxation",
     "motion",
     "domain",
     "catalogue",
@@ -127,9 +129,10 @@ def file_names(folder):
 
 
 def test_the_back_ends_have_the_same_files():
-    """Only threads need private sums, only the CPU trains on kernels, and only a GPU's kernels are checked."""
+    """Only threads need private sums, only the CPU trains and searches batches, and only a GPU is checked."""
     for_checks = {"selfcheck.py", "plain_formula.py"}
-    assert file_names("backends/cpu") - {"private_sums.py", "training.py"} == file_names("backends/gpu") - for_checks
+    only_on_the_cpu = {"private_sums.py", "training.py", "batch_search.py"}
+    assert file_names("backends/cpu") - only_on_the_cpu == file_names("backends/gpu") - for_checks
 
 
 def test_every_job_has_a_file_on_both_sides():

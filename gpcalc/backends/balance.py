@@ -21,6 +21,12 @@ def write_balance(writer: PlanWriter, rows: Array, is_balanced: Tensor, totals: 
     received = sent if ranks == 1 else Buffer(sent.shape, torch.float64)
     exchange = Exchange(sent, [1] * ranks, received, [1] * ranks)
     shares = is_balanced / max(writer.graph.total_atoms, 1)
+    starts = writer.graph.structure_starts
+    if starts is not None:  # a batch's structures are whole, and all of one size
+        by_structure = rows.view(len(starts) - 1, writer.graph.total_atoms, rows.shape[1])
+        arrays = {"rows": by_structure, "totals": totals, "shares": shares}
+        plan.sweep(range(1), [Action("dense", _shift_each, arrays)], Tiling.WHOLE)
+        return
 
     # Each sweep has one row whatever the number of atoms, since an empty rank takes part too.
     own_sums = Buffer(totals.shape, torch.float64)
@@ -29,6 +35,12 @@ def write_balance(writer: PlanWriter, rows: Array, is_balanced: Tensor, totals: 
     plan.finish(exchange)
     arrays = {"rows": rows, "sums": received, "totals": totals, "shares": shares, "excess": own_sums}
     plan.sweep(range(1), [Action("dense", _shift, arrays)], Tiling.WHOLE)
+
+
+def _shift_each(_: Tile, rows: Tensor, totals: Tensor, shares: Tensor) -> None:
+    columns = rows[:, :, : len(totals)]
+    sums = columns.cumsum(dim=1, dtype=torch.float64)[:, -1:]  # the order of `sum` would depend on the batch's size
+    columns.sub_((sums - totals) * shares)
 
 
 def _sum(_: Tile, rows: Tensor, sums: Tensor, copies: Tensor) -> None:

@@ -49,6 +49,7 @@ class GraphArrays(NamedTuple):
     halo: Halo
     workspace: Workspace
     unmoved_vectors: Array | None = None  # if `vectors` have been stretched: those by which edges are chosen
+    structure_starts: np.ndarray | None = None  # [structures + 1], if the graph joins a batch
 
     @property
     def owned(self) -> int:

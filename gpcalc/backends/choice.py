@@ -1,11 +1,15 @@
 """The one place where a back end is chosen. Everything else gets its back end from here."""
 
+import numpy as np
 import torch
 
 from gpcalc.backends.base import Backend
 from gpcalc.backends.cpu.backend import CpuBackend
+from gpcalc.backends.cpu.batch_search import CpuBatchSearch
 from gpcalc.backends.fuser import BackendFuser
 from gpcalc.backends.gpu.backend import GpuBackend
+from gpcalc.domain.batch import Batch
+from gpcalc.domain.batch_lists import BatchSearch
 from gpcalc.domain.subdomain import Peers
 from gpcalc.graph.geometry import Geometry, PlainGeometry
 from gpcalc.graph.workspace import CPU, Workspace
@@ -31,6 +35,11 @@ def make_geometry(cutoff: float, dtype: torch.dtype, workspace: Workspace) -> Ge
     if not workspace.fused:
         return PlainGeometry(cutoff, dtype, workspace.device)
     return backend_for(workspace.device).geometry(cutoff, dtype, workspace)
+
+
+def make_batch_search(batch: Batch, bases: np.ndarray, cutoff: float, workspace: Workspace) -> BatchSearch:
+    """The structures are small, so they are searched on the host whatever the device."""
+    return CpuBatchSearch(batch, bases, cutoff, workspace.team)
 
 
 def make_peers(link: Link, workspace: Workspace) -> Peers:

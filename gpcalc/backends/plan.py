@@ -19,6 +19,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -142,9 +143,10 @@ Entry = Sweep | Start | Finish
 
 
 class Plan:
-    """The entries, in the order in which they run, for one rank."""
+    """The entries, in the order in which they run, for one rank. `structure_starts` is as in `GraphArrays`."""
 
-    def __init__(self, workspace: Workspace, link: Link) -> None:
+    def __init__(self, workspace: Workspace, link: Link, structure_starts: np.ndarray | None = None) -> None:
+        self.structure_starts = structure_starts
         self.workspace = workspace
         self.link = link
         self.entries: list[Entry] = []

@@ -45,9 +45,13 @@ class RadialTables:
         # In both, the most recently used come last.
         self._splines: dict[tuple[int, float], Spline | TooRough] = {}
         self._tables: dict[tuple[int, ...], PackedTable] = {}
+        self._batch_elements: set[int] = set()
+        self._batch_table: PackedTable | None = None
 
-    def table(self, elements: Collection[int]) -> PackedTable:
-        """The table for these elements. It never depends on those seen earlier, so all ranks and restarts agree."""
+    def table(self, elements: Collection[int], for_batch: bool = False) -> PackedTable:
+        """The table for these elements. What it gives never depends on those seen earlier, so all ranks agree."""
+        if for_batch and self._exact.transform:
+            return self._table_for_batches(elements)
         wanted = tuple(sorted(elements)) if self._exact.transform else ()
         table = self._tables.pop(wanted, None)
         if table is None:
@@ -55,8 +59,32 @@ class RadialTables:
         self._tables[wanted] = table
         return table
 
+    def _table_for_batches(self, elements: Collection[int]) -> PackedTable:
+        """One table, which grows with the elements that batches have had.
+
+        A pair's spline must not depend on what else is in its batch. So it has the order with which any number of
+        elements fit the budget, and it is chosen as if all of them were there.
+        """
+        if self._batch_table is None or not self._batch_elements.issuperset(elements):
+            self._batch_table = None
+            self._batch_elements.update(elements)
+            numbers = sorted(self._batch_elements)
+            pairs = np.ix_(numbers, numbers)
+            assert self._exact.transform is not None
+            scales, choices = self._scales(range(len(self._exact.transform.radii))[:ATOMIC_NUMBERS])
+            needed, inverse = np.unique(choices[pairs], return_inverse=True)
+            choices = np.zeros_like(choices)
+            choices[pairs] = inverse.reshape(len(numbers), -1)
+            splines = [self._spline(self._orders[-1], scales[index]) for index in needed]
+            self._batch_table = self._packed(splines, choices)
+        return self._batch_table
+
     def splines(self, elements: Collection[int]) -> tuple[dict[float, Spline], np.ndarray]:
         """The spline of each scale that these elements have, and which of them each pair of atomic numbers takes."""
+        scales, choices = self._scales(elements)
+        return dict(zip(scales, self._fit(scales), strict=True)), choices
+
+    def _scales(self, elements: Collection[int]) -> tuple[list[float], np.ndarray]:
         numbers = torch.tensor(sorted(elements)).long()
         scales = [1.0]
         choices = np.zeros((ATOMIC_NUMBERS, ATOMIC_NUMBERS), np.int32)
@@ -66,11 +94,13 @@ class RadialTables:
             _, firsts, inverse = np.unique(pair_scales.round(6), return_index=True, return_inverse=True)
             scales = pair_scales.ravel()[firsts].tolist()
             choices[np.ix_(numbers.numpy(), numbers.numpy())] = inverse.reshape(pair_scales.shape)
-        return dict(zip(scales, self._fit(scales), strict=True)), choices
+        return scales, choices
 
     def _build(self, elements: Collection[int]) -> PackedTable:
         by_scale, choices = self.splines(elements)
-        splines = list(by_scale.values())
+        return self._packed(list(by_scale.values()), choices)
+
+    def _packed(self, splines: list[Spline], choices: np.ndarray) -> PackedTable:
         self._make_room(self._packed_bytes(splines))
         return PackedTable(self._spec, splines, self._expansion, choices, self._dtype, self._lanes)
 

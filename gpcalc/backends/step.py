@@ -33,6 +33,7 @@ class PlannedStep:
     Attributes:
         lists: The neighbour list that the plan reads.
         plan: The step as data.
+        nbytes: The size of the plan's buffers.
         replay: Runs the plan on the positions and the cell that `run` has last put in place.
         energies: [owned], eV, in float64. This and the next two are in local order, and each run overwrites them.
         forces_and_virials: [owned, 3 + 6], in float64.
@@ -71,6 +72,7 @@ class PlannedStep:
             vectors=self.edges.vectors,
             halo=shard.halo,
             workspace=shard.workspace,
+            structure_starts=None if shard.batch is None else shard.batch.starts,
         )
         grad_vectors = self._empty((room, 3), dtype)
 
@@ -79,7 +81,9 @@ class PlannedStep:
         network.write(writer, self.energies, grad_vectors)
         self._write_forces(writer, grad_vectors, local_rows)
         self.plan = writer.plan
-        self.replay = backend.compile(self.plan, Placement(self.plan, results=[]))
+        placement = Placement(self.plan, results=[])
+        self.nbytes = placement.block_bytes
+        self.replay = backend.compile(self.plan, placement)
 
     def take(self, shard: Shard) -> bool:
         """Go on with the lists of a later rebuild, if they fit this plan. Say whether they do."""

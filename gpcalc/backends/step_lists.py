@@ -77,7 +77,8 @@ def _outline(shard: Shard) -> tuple:
     """All else that a plan depends on."""
     plan = shard.subdomain.plan
     halo = plan.owned, plan.interior, plan.send_rows.tobytes(), plan.send_counts, plan.receive_counts
-    return shard.composition, shard.subdomain.numbers.tobytes(), halo
+    structures = None if shard.batch is None else shard.batch.starts.tobytes()
+    return shard.composition, shard.subdomain.numbers.tobytes(), halo, structures
 
 
 def _most_neighbours(shard: Shard) -> int:

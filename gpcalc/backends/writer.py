@@ -17,7 +17,7 @@ class PlanWriter:
     def __init__(self, backend: Backend, graph: GraphArrays) -> None:
         self.backend = backend
         self.graph = graph
-        self.plan = Plan(graph.workspace, graph.halo.link)
+        self.plan = Plan(graph.workspace, graph.halo.link, graph.structure_starts)
         self.saves_memory = len(graph.numbers) > _ATOMS_OF_A_SMALL_RANK  # by computing some arrays twice
 
     def for_graph(self, graph: GraphArrays) -> "PlanWriter":

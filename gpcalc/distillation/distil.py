@@ -19,8 +19,8 @@ from gpcalc.distillation.results import Distilled, finish
 from gpcalc.distillation.rounds import Rounds
 from gpcalc.distillation.task import Task
 from gpcalc.distillation.timetable import rounds_for
+from gpcalc.domain.elements import check_elements
 from gpcalc.errors import GPCalcWarning, InputError, warn
-from gpcalc.pool.jobs.step import check_elements
 from gpcalc.students.frames import teacher_of
 from gpcalc.training import job
 

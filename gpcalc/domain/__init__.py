@@ -8,6 +8,9 @@ Used by the driver and the ranks alike:
     structure.py    The arrays that define a calculation, and the checks of them.
     lattice.py      The cell, in a form that makes skewed and partly open cells no special case.
     region.py       Which periodic images of which atoms lie in a box.
+    elements.py     The check that a model knows a structure's elements.
+    committee.py    What a committee's members give, and how much they disagree.
+    batch.py        Several whole structures in one set of arrays, and their results.
     bonds.py        The close pairs, bonds and molecules of a whole structure.
 
 The driver's half of a rebuild:
@@ -19,4 +22,5 @@ A rank's half of a rebuild:
     order.py        The order in which the rank keeps its atoms.
     subdomain.py    The rank's atoms, ghosts and edges, found by talking to the other ranks. Its back end searches.
     halo_plan.py    Which rows the rank sends and receives in every later halo exchange.
+    batch_lists.py  The same for a batch, which needs no other rank.
 """

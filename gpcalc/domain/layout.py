@@ -161,9 +161,9 @@ class Layout:
         distances, _ = tree.query(images, distance_upper_bound=reach)  # infinite beyond the bound
         return np.setdiff1d(atoms[np.isfinite(distances)], owned)
 
-    def to_caller_order(self, rows_by_rank: list[np.ndarray]) -> np.ndarray:
+    def to_caller_order(self, rows_by_rank: list[np.ndarray], axis: int = 0) -> np.ndarray:
         """Join the ranks' arrays, each with a row per owned atom, into one in the order of the structure's atoms."""
-        return np.concatenate(rows_by_rank).take(self._joined_row_of_atom, axis=0)
+        return np.concatenate(rows_by_rank, axis).take(self._joined_row_of_atom, axis)
 
     @cached_property
     def _joined_row_of_atom(self) -> np.ndarray:

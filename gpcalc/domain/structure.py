@@ -14,7 +14,7 @@ MAX_NEIGHBOURS = 2000  # within the cutoff; diamond has 160 within 6 Å
 MAX_COORDINATE = 1e9  # Å; beyond it float64 no longer resolves 1e-7 Å
 _DENSITY_HINT = f"the limit is {MAX_NEIGHBOURS:,}. Is the density right, and are the units Å rather than nm?"
 
-_SAME_POINT = 1e-6  # Å; atoms that are closer than this coincide
+SAME_POINT = 1e-6  # Å; atoms that are closer than this coincide
 _ZERO_LENGTH = 1e-12  # Å; a shorter cell vector counts as zero
 _FLAT_CELL = 1e-12  # a cell is flat if its volume is below this share of the product of its vectors' lengths
 _DEPENDENT = 1e-9  # unit vectors are linearly dependent if their least singular value is below this
@@ -93,7 +93,7 @@ def _check_coordinates(rows: np.ndarray, row_name: str) -> None:
 
 def check_apart(distance: float, first: int, second: int) -> None:
     """Raise an InputError if the atoms `first` and `second`, which are `distance` Å apart, coincide."""
-    if distance < _SAME_POINT:
+    if distance < SAME_POINT:
         lower, higher = sorted((first, second))
         raise InputError(f"atoms {lower} and {higher} are at the same point, or a lattice vector apart")
 

@@ -7,7 +7,7 @@ import numpy as np
 from ase import Atoms
 from ase.constraints import FixAtoms, FixCartesian, FixCom
 
-from gpcalc.calculator import GPCalculator
+from gpcalc.calculator import GPCalculator, has_own_results
 from gpcalc.domain.structure import list_briefly
 from gpcalc.errors import InputError
 from gpcalc.motion.displacements import assign_groups
@@ -16,7 +16,6 @@ from gpcalc.motion.system import Bodies, System
 
 KNOWN_CONSTRAINTS = (FixAtoms, FixCartesian, FixCom)
 _USE_ASE = "Use one of ASE's integrators, such as ase.md.verlet.VelocityVerlet or ase.md.langevin.Langevin."
-_GIVE_RESULTS = ("calculate", "get_property", "get_forces", "get_stress", "get_potential_energy")
 
 
 class Cast(NamedTuple):
@@ -77,9 +76,8 @@ def calculator_of(atoms: Atoms) -> GPCalculator:
     if not isinstance(calc, GPCalculator):
         found = "None" if calc is None else f"a {type(calc).__name__}"
         raise InputError(f"Dynamics needs a GPCalculator as atoms.calc, but that is {found}. {_USE_ASE}")
-    replaced = [name for name in _GIVE_RESULTS if getattr(type(calc), name) is not getattr(GPCalculator, name)]
-    if replaced:
-        raise InputError(f"{type(calc).__name__} has its own {replaced[0]}, which Dynamics would not call. {_USE_ASE}")
+    if method := has_own_results(calc):
+        raise InputError(f"{type(calc).__name__} has its own {method}, which Dynamics would not call. {_USE_ASE}")
     return calc
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpcalc.domain.batch import Batch
 from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.subdomain import Subdomain
 from gpcalc.graph.geometry import Edges, Geometry
@@ -16,7 +17,12 @@ from gpcalc.transport.link import Link
 
 
 class Shard:
-    """A subdomain with what is needed to make its graph: the halo, and a back end's geometry."""
+    """A subdomain with what is needed to make its graph: the halo, and a back end's geometry.
+
+    Attributes:
+        batch: The whole structures that the subdomain joins, or None if it is a share of one.
+        given_order: The rows that put an array in local order back into the order in which the atoms were given.
+    """
 
     def __init__(
         self,
@@ -25,7 +31,10 @@ class Shard:
         geometry: Geometry,
         link: Link,
         workspace: Workspace,
+        batch: Batch | None = None,
     ) -> None:
+        self.batch = batch
+        self.given_order = np.argsort(subdomain.order)
         self.subdomain = subdomain
         self.geometry = geometry
         self.composition = composition

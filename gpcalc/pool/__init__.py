@@ -14,6 +14,7 @@ It never imports torch. A request passes through these on its way from the calcu
 The jobs also use these:
 
     planner.py       Planner: decides when to split the atoms between the ranks again
+    dealing.py       deals whole structures to the ranks, for batches
     budget.py        MemoryBudget: refuses a structure that cannot fit
     evaluation.py    Evaluation: one step's results, in the caller's atom order
     point.py         Point: a whole step of dynamics, from which any pool can go on

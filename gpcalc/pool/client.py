@@ -1,8 +1,9 @@
 """The driver's side of one pool's life: what its ranks hold, and the one way to ask them for something."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from gpcalc.catalogue.source import Shipment
 from gpcalc.domain.layout import Layout
 from gpcalc.errors import warn
 from gpcalc.motion.recipe import Recipe
-from gpcalc.pool.budget import MemoryBudget
+from gpcalc.pool.budget import MemoryBudget, Sizes
 from gpcalc.pool.point import Point
 from gpcalc.pool.report import Report, record_costs
 from gpcalc.pool.round import Round
@@ -26,8 +27,15 @@ class Mixture:
 
     member: Member
     experts: Experts
-    merged_for: bytes = b""  # the pickled composition and info
-    shares: np.ndarray = field(default_factory=lambda: np.empty(0))
+    merged_for: dict[int, bytes] = field(default_factory=dict)  # by rank: the pickled composition and info
+    shares: dict[int, np.ndarray] = field(default_factory=dict)  # by rank
+
+
+class KeptLists(NamedTuple):
+    """Neighbour lists that the ranks keep while they work with others."""
+
+    label: int
+    sizes: Sizes
 
 
 def mixtures_of(shipments: Sequence[Shipment], is_inner: bool) -> list[Mixture]:
@@ -49,6 +57,7 @@ class Client:
         ready: What the ranks said about the model. The start job sets it.
         budget: How much fits in the ranks' memory. The start job sets it.
         layout: The layout whose neighbour lists the ranks hold, if any. The rebuild job sets it.
+        kept_lists: That one's, and those of other layouts that some calculator still has.
         moving: Or the point of dynamics whose lists they hold, with its recipe and info. The advance job sets it.
         trainable: What the ranks said about training the model, once the learn job has asked.
     """
@@ -64,6 +73,7 @@ class Client:
         self.inner: tuple[tuple, Ready] | None = None
         self.inner_mixtures: list[Mixture] = []
         self.layout: Layout | None = None
+        self.kept_lists: weakref.WeakKeyDictionary[Layout, KeptLists] = weakref.WeakKeyDictionary()
         self.moving: tuple[Point, Recipe, dict[str, Any]] | None = None
         self.trainable: Trainable | None = None
 

@@ -27,9 +27,14 @@ class ClosePairWarner:
         if pair is None or (self._warned_of is not None and np.array_equal(numbers, self._warned_of)):
             return
         self._warned_of = numbers
-        first = f"{pair.first} ({chemical_symbols[numbers[pair.first]]})"
-        second = f"{pair.second} ({chemical_symbols[numbers[pair.second]]})"
-        warn(
-            f"atoms {first} and {second} are only {pair.distance:.2f} Å apart. Machine-learned potentials have "
-            "unphysical holes at such distances: check the structure, its units and the time step."
-        )
+        warn_of(pair, numbers)
+
+
+def warn_of(pair: ClosePair, numbers: np.ndarray, prefix: str = "") -> None:
+    """Warn of a pair among atoms with these atomic numbers."""
+    first = f"{pair.first} ({chemical_symbols[numbers[pair.first]]})"
+    second = f"{pair.second} ({chemical_symbols[numbers[pair.second]]})"
+    warn(
+        f"{prefix}atoms {first} and {second} are only {pair.distance:.2f} Å apart. Machine-learned potentials have "
+        "unphysical holes at such distances: check the structure, its units and the time step."
+    )

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpcalc.catalogue.source import ModelSource
-from gpcalc.errors import GPCalcError, WorkerError, warn
+from gpcalc.errors import GPCalcError, InputError, WorkerError, warn
 from gpcalc.pool.client import Client
 from gpcalc.pool.close_pairs import ClosePairWarner
 from gpcalc.pool.jobs import start
 from gpcalc.pool.launchers.choice import launcher_for
-from gpcalc.pool.planner import Planner
 from gpcalc.pool.report import Report
 from gpcalc.pool.round import RankFailure
 from gpcalc.protocol.messages import Ready
@@ -32,20 +31,21 @@ class Engine:
         source: The model's bytes, as they were first read.
         settings: The calculator's other arguments.
         report: What the ranks have done so far.
-        planner: Decides which rank owns which atoms.
         close_pairs: Remembers whether the user has been warned of atoms that are too close.
         ready: What the ranks said about the model, or None if no pool has started yet.
         lock: Makes threads take turns. A job holds it from its first request to its last.
     """
 
     def __init__(self, source: ModelSource, settings: Settings) -> None:
+        members = len(source.members) or 1
+        if isinstance(settings.head, list) and len(settings.head) != members:
+            raise InputError(f"there are {len(settings.head)} heads for {members} models: give one, or one for each")
         self.source = source
         self.settings = settings
         self._launcher = launcher_for(settings, source.bytes_per_rank)
         self._client: Client | None = None
         self.report = Report(source.name)
         self.report.take_shape(self._launcher.shape)
-        self.planner = Planner(settings)
         self.close_pairs = ClosePairWarner()
         self.ready: Ready | None = None
         self.lock = threading.RLock()

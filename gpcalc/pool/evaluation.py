@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpcalc.domain.committee import Members
 from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import check_apart, list_briefly
 from gpcalc.errors import ModelError
@@ -22,12 +23,34 @@ class Evaluation:
     volume: float  # Å³; zero if the cell does not span three dimensions
 
     def standard_results(self) -> dict[str, Any]:
-        """Return what every calculation stores: the energy, the forces, and the stress if there is a volume."""
+        """Return what every calculation stores: the energy, the forces, and the stress if there is a volume.
+
+        A committee adds its members' results and their variances.
+        """
         energy = math.fsum(part.energy for part in self.parts)
         results = {"energy": energy, "free_energy": energy, "forces": self.forces()}
         if self.volume:
-            results["stress"] = sum(part.virial for part in self.parts) / self.volume
+            results["stress"] = self.virial() / self.volume
+        members = self.members()
+        if members is not None:
+            results |= members.properties(self.volume)
         return results
+
+    def virial(self) -> np.ndarray:
+        """Return [6], in eV."""
+        return sum((part.virial for part in self.parts[1:]), self.parts[0].virial)
+
+    def members(self) -> Members | None:
+        """Return each member's results for the whole structure, if the model is a committee."""
+        shares = [part.members for part in self.parts if part.members is not None]
+        if not shares:
+            return None
+        energies, _, virials = shares[0]
+        for share in shares[1:]:
+            energies = energies + share.energies
+            virials = virials + share.virials
+        forces = self.layout.to_caller_order([share.forces for share in shares], axis=1)
+        return Members(energies, forces, virials)
 
     def forces(self) -> np.ndarray:
         """Return [atoms, 3], in eV/Å."""

@@ -11,7 +11,7 @@ _TOLERATED_IMBALANCE = 1.03  # as a multiple of what the last weighted partition
 
 
 class Planner:
-    """Chooses each step's layout, which says who owns which atoms.
+    """Chooses each step's layout, which says who owns which atoms. Each calculator has its own.
 
     Its choices depend only on the structures that it has seen, and never on timing, so the same calls give the same
     bits.
@@ -21,6 +21,15 @@ class Planner:
         self._settings = settings
         self._last: Evaluation | None = None
         self._achieved_imbalance = 1.0  # in the first step of the current layout, if that is weighted
+
+    def __reduce__(self) -> tuple:
+        """A copy has seen nothing, like the pool of a calculator's copy."""
+        return Planner, (self._settings,)
+
+    @property
+    def last_layout(self) -> Layout | None:
+        """That of the last step."""
+        return None if self._last is None else self._last.layout
 
     def reusable_layout(self, structure: Structure, cutoff: float) -> Layout | None:
         """Return the last step's layout, if it is still balanced and its neighbour lists hold for `structure`."""

@@ -6,9 +6,12 @@ job, and decides what the reply's body is:
     job       request           body of the reply
     start     Start             Ready
     rebuild   Rebuild           Rebuilt
+              Recall            None
     merge     Route             an array
               Merge             None
     step      Step              Stepped
+    batch     EvaluateBatch     EvaluatedBatch
+    relax     RelaxBatch        RelaxedBatch
     hessian   HessianProducts   an array
               Neighbours        an array
     inner     LoadInner         Ready
@@ -31,6 +34,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpcalc.catalogue.source import Checkpoint, ModelSource
+from gpcalc.domain.batch import Batch, BatchResults
+from gpcalc.domain.committee import Members
 from gpcalc.domain.lattice import Lattice
 from gpcalc.errors import GPCalcError
 from gpcalc.learning.examples import Example, Values, Weights
@@ -39,7 +44,8 @@ from gpcalc.motion.explosion import Explosion
 from gpcalc.motion.recipe import Recipe
 from gpcalc.motion.state import Common
 from gpcalc.motion.system import Bodies, System
-from gpcalc.protocol.settings import Settings
+from gpcalc.protocol.settings import Head, Settings
+from gpcalc.relaxation.goal import Goal, Problem, Relaxed
 from gpcalc.runtime.mailboxes import Mailbox
 
 
@@ -117,6 +123,15 @@ class Rebuild:
     lattice: Lattice
     origin: np.ndarray  # [3], fractional: where the periodic directions are cut open
     composition: dict[int, int]  # the count of each atomic number in the whole structure
+    label: int  # by which a `Recall` names these lists
+    kept_labels: list[int]  # of earlier lists that the rank goes on keeping
+
+
+@dataclass
+class Recall:
+    """Asks a rank to go back to lists that it has kept. They then count as those of the last Rebuild."""
+
+    label: int
 
 
 @dataclass
@@ -168,6 +183,55 @@ class Stepped:
     close_pair: ClosePair | None
     ghosts: int
     heat_flux: np.ndarray | None  # [3]: this rank's share of the potential part, if the step had velocities
+    members: Members | None  # this rank's share of each one's results, if the model is a committee
+
+
+@dataclass
+class BatchCosts:
+    """What the report shows of a rank's work on whole structures."""
+
+    evaluations: int = 0  # each of one structure
+    atoms: int = 0  # in the last graph
+    edges: int = 0
+
+
+@dataclass
+class EvaluateBatch:
+    """Asks one rank for the results of some whole structures. Their info has only the entries that Ready named."""
+
+    batch: Batch
+    most_atoms: int  # in one graph
+    model_name: str  # for errors
+
+
+@dataclass
+class EvaluatedBatch:
+    """The reply to an `EvaluateBatch`."""
+
+    results: BatchResults
+    close_pair: tuple[int, ClosePair] | None  # with its structure's place
+    costs: BatchCosts
+
+
+@dataclass
+class RelaxBatch:
+    """Asks one rank to relax some whole structures for a while. It keeps none of them afterwards."""
+
+    goal: Goal
+    tasks: list[Problem | bytes]  # the bytes are a relaxation that some rank has begun, which the driver does not read
+    seconds: float  # after so long it replies, but it makes at least one step
+    more_are_waiting: bool  # if so, it also replies once it has too few left to fill a graph
+    most_atoms: int  # the last two are as in EvaluateBatch
+    model_name: str
+
+
+@dataclass
+class RelaxedBatch:
+    """The reply to a `RelaxBatch`."""
+
+    outcomes: list[Relaxed | str | bytes | None]  # for each task: its end, its error, its state, or None if unchanged
+    close_pair: tuple[int, ClosePair] | None  # in a structure that has come to its end, with that task's place
+    costs: BatchCosts
 
 
 @dataclass
@@ -193,7 +257,7 @@ class LoadInner:
     """Asks a rank to load the inner model of dynamics. The last three are as in Settings."""
 
     sources: Sequence[ModelSource | Checkpoint]  # as in Start
-    head: str | None
+    head: Head
     dispersion: str | dict[str, Any] | None
     trust_checkpoint: bool
 

@@ -17,6 +17,8 @@ _MAX_SKIN = 10.0  # Å
 _MAX_COUNT = 1024  # of workers, and of each one's threads
 _GPU_NAME = re.compile(r"cuda(:\d+)?")
 
+Head = str | list[str | None] | None  # a list has one for each member of a committee
+
 
 class DefaultSkin(float):
     """A skin that the user has not chosen."""
@@ -34,7 +36,7 @@ class Settings:
     threads: int | None
     device: str | tuple[str, ...]
     dtype: str
-    head: str | None
+    head: Head
     dispersion: str | dict[str, Any] | None
     partition: str
     skin: float
@@ -51,8 +53,6 @@ class Settings:
         Raises:
             InputError: If an argument is bad. The text names the argument, the rule and the value.
         """
-        if not isinstance(given["head"], str | None):
-            raise InputError(f"head must be None or the name of one of the model's heads, but is {given['head']!r}")
         workers = _count("workers", given["workers"])
         device: str | tuple[str, ...]
         if isinstance(given["device"], list | tuple):
@@ -65,15 +65,15 @@ class Settings:
             threads=_count("threads", given["threads"]),
             device=device,
             dtype=_dtype(given["dtype"]),
-            head=given["head"],
+            head=_head(given["head"]),
             dispersion=_dispersion(given["dispersion"]),
             partition=_choice("partition", given["partition"], ("spatial", "index")),
-            skin=_real("skin", given["skin"], least=0, most=_MAX_SKIN, rule=f"a distance from 0 to {_MAX_SKIN:g} Å"),
+            skin=real("skin", given["skin"], least=0, most=_MAX_SKIN, rule=f"a distance from 0 to {_MAX_SKIN:g} Å"),
             kernels=_choice("kernels", given["kernels"], ("fused", "plain")),
             launcher=_choice("launcher", given["launcher"], ("local", "ray", "attach")),
-            timeout=_real("timeout", given["timeout"], least=1, most=math.inf, rule="at least 1 (seconds)"),
-            tf32=_flag("tf32", given["tf32"]),
-            trust_checkpoint=_flag("trust_checkpoint", given["trust_checkpoint"]),
+            timeout=real("timeout", given["timeout"], least=1, most=math.inf, rule="at least 1 (seconds)"),
+            tf32=flag("tf32", given["tf32"]),
+            trust_checkpoint=flag("trust_checkpoint", given["trust_checkpoint"]),
         )
 
 
@@ -90,6 +90,15 @@ def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return str(value)
 
 
+def _head(value: Any) -> Head:
+    heads = list(value) if isinstance(value, list | tuple) else [value]
+    if not heads or not all(isinstance(head, str | None) for head in heads):
+        raise InputError(
+            f"head must be None or the name of one of the model's heads, or a list of such, but is {value!r}"
+        )
+    return heads[0] if len(heads) == 1 else heads
+
+
 def _count(name: str, value: Any) -> int | None:
     if value is None:
         return None
@@ -98,13 +107,13 @@ def _count(name: str, value: Any) -> int | None:
     return int(value)
 
 
-def _real(name: str, value: Any, least: float, most: float, rule: str) -> float:
+def real(name: str, value: Any, least: float, most: float, rule: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= most:
         raise InputError(f"{name} must be {rule}, but is {value!r}")
     return float(value)
 
 
-def _flag(name: str, value: Any) -> bool:
+def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InputError(f"{name} must be True or False, but is {value!r}")
     return bool(value)

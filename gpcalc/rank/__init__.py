@@ -9,10 +9,14 @@ A request from the driver passes through these, from the outside in:
     evaluator.py     Evaluator: adds up a list of terms over one graph
     terms.py         Term, a part of the energy: ModelTerm for a model, and D3Term for dispersion
     planned_term.py  PlannedTerm: a built-in network, whose steps replay a plan
-    scaled_term.py   ScaledTerm: a member of a committee
-    plans.py         Plans: keeps a network's plan for the current neighbour list
+    committee_term.py  CommitteeTerm: the mean of several models
+    plans.py         Plans: keeps a network's plan for each neighbour list
     differences.py   ForceDifferences: Hessian products on the fused kernels
     plain_flux.py    the heat flux under autograd
+
+Batches put whole structures into one graph:
+
+    batcher.py       Batcher: joins them for the evaluator, and keeps each one's faults to itself
 
 Dynamics puts a loop around the evaluator:
 

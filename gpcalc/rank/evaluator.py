@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from gpcalc.backends.choice import make_geometry, make_peers
+from gpcalc.domain.committee import ENERGY, FORCE, VIRIAL
 from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.subdomain import RefusedElsewhere, Subdomain, build_subdomain
 from gpcalc.errors import InputError
@@ -15,7 +16,7 @@ from gpcalc.graph.graph import Graph
 from gpcalc.graph.shard import Shard
 from gpcalc.graph.workspace import Workspace
 from gpcalc.rank.refusal import Refusal
-from gpcalc.rank.terms import Frame, Term
+from gpcalc.rank.terms import Contribution, Frame, Term, common_elements, most_hops
 from gpcalc.transport.link import Link
 
 
@@ -29,6 +30,7 @@ class Totals(NamedTuple):
     edge_counts: np.ndarray  # [owned], int32: the edges that each atom receives
     edges: Edges  # the graph's edges, by local rows; they hold only until the next evaluation
     heat_flux: np.ndarray | None  # [3], if velocities were given: this rank's share of the potential part
+    members: np.ndarray | None  # of a committee: each member's rows as in `Contribution`, with the other terms added
 
 
 class Evaluator:
@@ -45,6 +47,7 @@ class Evaluator:
         info_keys: The entries of `atoms.info` that any term reads.
         workspace: The memory and the threads that the terms use.
         geometry: What turns positions into edge vectors, and their gradients into forces.
+        shard: The neighbour lists in use. `rebuild` replaces them, and a caller may put others in their place.
     """
 
     def __init__(
@@ -52,24 +55,21 @@ class Evaluator:
     ) -> None:
         self.terms = list(terms)
         self.cutoff = max(term.cutoff for term in terms)
-        hops = [term.hops for term in terms if term.hops is not None]
-        self.hops = max(hops) if len(hops) == len(terms) else None
-        self.elements = _common_elements(terms)
+        self.hops = most_hops(terms)
+        self.elements = common_elements(terms)
         self.info_keys = tuple(dict.fromkeys(key for term in terms for key in term.info_keys))
         self.geometry = make_geometry(self.cutoff, dtype, workspace)
         self._farthest_term = [term.cutoff for term in terms].index(self.cutoff)
         self._skin = skin
         self._link = link
         self.workspace = workspace
-        self._shard: Shard | None = None
-        # A subdomain sorts its atoms into a local order. These rows put a local array back in the given order.
-        self._given_order = np.empty(0, np.intp)
+        self.shard: Shard | None = None
 
     @property
     def subdomain(self) -> Subdomain:
         """The neighbour list and the halo plan of the last rebuild."""
-        assert self._shard is not None, "there has been no rebuild"
-        return self._shard.subdomain
+        assert self.shard is not None, "there has been no rebuild"
+        return self.shard.subdomain
 
     def rebuild(
         self,
@@ -93,7 +93,7 @@ class Evaluator:
         Raises:
             Refusal: If any rank finds the structure unusable, for instance far too dense.
         """
-        self._shard = None  # the old list is freed before the new one is built
+        self.shard = None  # the old list is freed before the new one is built
         peers = make_peers(self._link, self.workspace)
         try:
             with self.workspace.meter.phase("neighbours"):
@@ -102,8 +102,7 @@ class Evaluator:
             raise Refusal(error) from None
         except RefusedElsewhere:
             raise Refusal(None) from None
-        self._shard = Shard(subdomain, composition, self.geometry, self._link, self.workspace)
-        self._given_order = np.argsort(subdomain.order)
+        self.shard = Shard(subdomain, composition, self.geometry, self._link, self.workspace)
 
     def evaluate(
         self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any], velocities: np.ndarray | None = None
@@ -132,7 +131,7 @@ class Evaluator:
         edges = parts[self._farthest_term].edges
         assert edges is not None
         starts = edges.starts.cpu().numpy()
-        order = self._given_order
+        order = frame.shard.given_order
         fluxes = [part.heat_flux for part in parts if part.heat_flux is not None]
         return Totals(
             energies=energies.take(order),
@@ -142,12 +141,13 @@ class Evaluator:
             edge_counts=(starts[1:] - starts[:-1]).astype(np.int32).take(order),
             edges=edges,
             heat_flux=np.sum(fluxes, axis=0) if fluxes else None,
+            members=_members_with_others(parts, order),
         )
 
     def graph(self, positions: np.ndarray, cell: np.ndarray) -> Graph:
         """Return the graph that the terms would get."""
-        assert self._shard is not None, "there has been no rebuild"
-        graph, _ = self._shard.graph(positions, cell, info={})
+        assert self.shard is not None, "there has been no rebuild"
+        graph, _ = self.shard.graph(positions, cell, info={})
         return graph
 
     def hessian_products(
@@ -162,15 +162,20 @@ class Evaluator:
         products = self.terms[0].hessian_products(frame, local_directions)
         for term in self.terms[1:]:
             products += term.hessian_products(frame, local_directions)
-        return products[self._given_order]
+        return products[frame.shard.given_order]
 
     def _frame(self, positions: np.ndarray, cell: np.ndarray, info: dict[str, Any]) -> Frame:
-        assert self._shard is not None, "there has been no rebuild"
-        return Frame(self.cutoff, self._shard, positions, cell, info)
+        assert self.shard is not None, "there has been no rebuild"
+        return Frame(self.cutoff, self.shard, positions, cell, info)
 
 
-def _common_elements(terms: Sequence[Term]) -> tuple[int, ...]:
-    common = set(terms[0].elements)
-    for term in terms[1:]:
-        common.intersection_update(term.elements)
-    return tuple(sorted(common))
+def _members_with_others(parts: Sequence[Contribution], order: np.ndarray) -> np.ndarray | None:
+    """A committee is the first term. The others count for each of its members."""
+    members = parts[0].members
+    if members is None:
+        return None
+    for part in parts[1:]:
+        members[:, :, ENERGY] += part.energies
+        members[:, :, FORCE] += part.forces
+        members[:, :, VIRIAL] += part.virials
+    return members.take(order, axis=1)

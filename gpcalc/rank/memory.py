@@ -3,9 +3,9 @@
 from gpcalc.graph.geometry import PlainGeometry
 from gpcalc.nn.equivariant.stack import Stack
 from gpcalc.protocol.messages import BytesPer
+from gpcalc.rank.committee_term import CommitteeTerm
 from gpcalc.rank.evaluator import Evaluator
 from gpcalc.rank.planned_term import PlannedTerm
-from gpcalc.rank.scaled_term import ScaledTerm
 
 # What the runtime itself holds, beside the terms: positions, lists, forces and edge gradients.
 _BYTES_PER_ATOM = 500
@@ -35,7 +35,8 @@ def step_bytes(evaluator: Evaluator, fused: bool, bytes_per_real: int) -> BytesP
 
 def hessian_bytes(evaluator: Evaluator, bytes_per_real: int) -> BytesPer:
     """Estimate the memory of Hessian products. Those are steps in float64, or else second derivatives by autograd."""
-    models = [term.term if isinstance(term, ScaledTerm) else term for term in evaluator.terms if term.cutoff]
+    first = evaluator.terms[0]
+    models = first.members if isinstance(first, CommitteeTerm) else [first]
     if all(isinstance(model, PlannedTerm) for model in models):
         return step_bytes(evaluator, fused=True, bytes_per_real=8)
     return step_bytes(evaluator, fused=False, bytes_per_real=_SECOND_ORDER_FACTOR * bytes_per_real)

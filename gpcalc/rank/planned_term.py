@@ -16,7 +16,7 @@ from gpcalc.nn.equivariant.stack import Stack
 from gpcalc.nn.escn.stack import EscnStack
 from gpcalc.rank.differences import ForceDifferences
 from gpcalc.rank.plans import Plans
-from gpcalc.rank.terms import DISPLACEMENT_FOR_RATES, Contribution, Frame, ModelTerm
+from gpcalc.rank.terms import DISPLACEMENT_FOR_RATES, Contribution, Frame, Joining, ModelTerm
 
 
 class PlannedTerm(ModelTerm):
@@ -33,8 +33,10 @@ class PlannedTerm(ModelTerm):
         self._network: Network
         if isinstance(stack, EscnStack):
             self._network = PlannedEscn(stack, self._backend)
+            self.joining = Joining.SAME_SYSTEM
         else:
             self._network = PlannedNetwork(stack, self._backend, workspace.meter, first_layer=rank)
+            self.joining = Joining.ALWAYS
         self._planned_for = b""  # what the model was prepared for when the plans were made
         self._plans = Plans(self._network, self._backend, self.cutoff, dtype)
         self._flux: tuple[FluxNetwork, Plans] | None = None

@@ -1,4 +1,4 @@
-"""The plan of one network for a rank's current neighbour list."""
+"""The plans of one network for a rank's neighbour lists."""
 
 import weakref
 
@@ -8,9 +8,11 @@ from gpcalc.backends.base import Backend
 from gpcalc.backends.step import Network, PlannedStep
 from gpcalc.graph.shard import Shard
 
+_MOST_IDLE_BYTES = 128 * 2**20  # of plans for kept lists; a plan that large is written much faster than it runs
+
 
 class Plans:
-    """Writes a plan when a new shard needs one, and keeps only the latest."""
+    """Writes a plan when a new shard needs one, and keeps it while the shard lasts and there is room."""
 
     def __init__(self, network: Network, backend: Backend, cutoff: float, dtype: torch.dtype) -> None:
         self._network = network
@@ -28,11 +30,11 @@ class Plans:
         step = self._steps.get(shard)
         if step is not None:
             return step
-        self._steps.clear()  # a step that is taken over no longer serves its old shard
-        if self._reusable_step is not None and self._reusable_step.take(shard):
-            step = self._reusable_step
-        else:
-            self._reusable_step = None
+        while sum(idle.nbytes for idle in self._steps.values()) > _MOST_IDLE_BYTES:
+            self._steps.popitem()
+        step = self._reusable_step
+        if step is None or step in self._steps.values() or not step.take(shard):
+            step = self._reusable_step = None  # its memory is free for the new one
             shard.workspace.arena.resize()
             step = PlannedStep(self._network, self._backend, shard, self._cutoff, self._dtype)
         if step.lists.is_reusable:

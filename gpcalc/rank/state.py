@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpcalc.graph.shard import Shard
 from gpcalc.protocol.settings import Settings
 from gpcalc.rank.driver_line import DriverLine
 from gpcalc.rank.evaluator import Evaluator
@@ -26,6 +27,7 @@ class RankState:
         settings: The calculator's arguments, which the start job sets.
         models: The torch modules, which the start job sets. Only a committee has several.
         evaluator: The terms and the current neighbour list, which the start job sets.
+        kept_lists: Those that a `Recall` may ask for, by their labels.
         inner, inner_models: The same two for the inner model of dynamics, once the inner job has loaded one.
         stepper: The atoms that this rank moves, once the advance job has placed some.
         known_to_driver: Their arrays, as the driver has last sent or received them.
@@ -43,6 +45,7 @@ class RankState:
         self.link = Link(None, meter)
         self._peak_memory = 0
         self._signs_of_growth = (-1, -1, -1)
+        self.kept_lists: dict[int, Shard] = {}
         self.inner: Evaluator | None = None
         self.inner_models: list[Any] = []
         self.stepper: Stepper | None = None

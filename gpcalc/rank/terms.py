@@ -4,8 +4,9 @@ Per-atom arrays here are in local order, which is the order of the graph's owned
 """
 
 import dataclasses
+import enum
 import pickle
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpcalc.domain.batch import Batch
+from gpcalc.domain.lattice import Lattice
 from gpcalc.errors import InputError, NoHeatFlux
 from gpcalc.graph.geometry import Edges
 from gpcalc.graph.graph import Graph
@@ -78,6 +81,7 @@ class Contribution(NamedTuple):
     virials: np.ndarray  # [owned, 6], eV, in Voigt order
     edges: Edges | None = None  # at least those within the term's cutoff, if it has one
     heat_flux: np.ndarray | None = None  # [3], if the frame has velocities: this rank's share of the potential part
+    members: np.ndarray | None = None  # of a committee: [members, owned, columns], as `domain.committee` lays them out
 
 
 class HeldBytes(NamedTuple):
@@ -88,6 +92,14 @@ class HeldBytes(NamedTuple):
     edge: int
 
 
+class Joining(enum.IntEnum):
+    """Which structures of a batch a term can take in one graph."""
+
+    NEVER = 0
+    SAME_SYSTEM = 1  # those with the same composition and info
+    ALWAYS = 2
+
+
 class Term(Protocol):
     """A part of the energy. Its methods may exchange data, so every rank must call them, in the same order."""
 
@@ -95,6 +107,7 @@ class Term(Protocol):
     hops: int | None  # along how many edges in a row an atom's energy can depend on another; None if on any atom
     elements: Collection[int]  # the atomic numbers that it knows
     info_keys: tuple[str, ...]  # the entries of atoms.info that it reads
+    joining: Joining
 
     def evaluate(self, frame: Frame) -> Contribution:
         """Return the term's energies, forces and virials."""
@@ -104,6 +117,17 @@ class Term(Protocol):
 
     def held_bytes(self, fused: bool, bytes_per_real: int) -> HeldBytes:
         """Estimate the term's memory, with fused or with plain kernels."""
+
+
+def common_elements(terms: Sequence[Term]) -> tuple[int, ...]:
+    """Return the atomic numbers that all terms know, in ascending order."""
+    return tuple(sorted(set.intersection(*(set(term.elements) for term in terms))))
+
+
+def most_hops(terms: Sequence[Term]) -> int | None:
+    """Return the `hops` of the terms' sum."""
+    hops = [term.hops for term in terms if term.hops is not None]
+    return max(hops) if len(hops) == len(terms) else None
 
 
 class ModelTerm:
@@ -117,6 +141,7 @@ class ModelTerm:
         self.cutoff = float(model.cutoff)
         self.elements: Collection[int] = known_elements(model)
         self.info_keys: tuple[str, ...] = tuple(getattr(model, "info_keys", ()))
+        self.joining = Joining.NEVER  # it may read the cell or sum over the atoms, and autograd takes much memory
         self._prepared_for = b""  # the pickled composition and info that the model's `prepare` last accepted
 
     def evaluate(self, frame: Frame) -> Contribution:
@@ -247,8 +272,11 @@ class D3Term:
         self.hops: int | None = None
         self.elements: Collection[int] = ELEMENTS
         self.info_keys: tuple[str, ...] = ()
+        self.joining = Joining.ALWAYS
 
     def evaluate(self, frame: Frame) -> Contribution:
+        if frame.shard.batch is not None:
+            return self._of_batch(frame.shard.batch, frame.shard)
         return self._displaced(frame, 0.0, frame.velocities)
 
     def hessian_products(self, frame: Frame, directions: np.ndarray) -> np.ndarray:
@@ -265,6 +293,18 @@ class D3Term:
     def held_bytes(self, fused: bool, bytes_per_real: int) -> HeldBytes:
         return HeldBytes(owned=DISPERSION_BYTES, ghost=0, edge=0)
 
+    def _of_batch(self, batch: Batch, shard: Shard) -> Contribution:
+        """Each structure has its own lattice, and so many pairs that joining them would gain little."""
+        parts = []
+        for place in range(len(batch)):
+            structure = batch.structure(place)
+            lattice = Lattice.from_cell(structure.cell, structure.pbc)
+            positions = lattice.cartesian(lattice.wrap(lattice.fractional(structure.positions), origin=np.zeros(3)))
+            elements = structure.composition()
+            parts.append(self._dispersion(shard.halo.link, lattice, positions, structure.numbers, elements))
+        rows = np.concatenate(parts)
+        return Contribution(energies=rows[:, 0], forces=rows[:, 1:4], virials=rows[:, 4:10])
+
     def _displaced(
         self, frame: Frame, displacements: np.ndarray | float, velocities: np.ndarray | None = None
     ) -> Contribution:
@@ -272,6 +312,8 @@ class D3Term:
         shard = frame.shard
         lattice, positions, _ = shard.unwrapped(frame.positions, frame.cell)
         numbers = shard.subdomain.numbers[: len(positions)]
-        rows = self._dispersion(lattice, positions + displacements, numbers, shard.composition, velocities)
+        rows = self._dispersion(
+            shard.halo.link, lattice, positions + displacements, numbers, shard.composition, velocities
+        )
         heat_flux = None if velocities is None else rows[:, 10:].sum(axis=0)
         return Contribution(energies=rows[:, 0], forces=rows[:, 1:4], virials=rows[:, 4:10], heat_flux=heat_flux)

@@ -12,12 +12,13 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from gpcalc.calculator import engine_of
+from gpcalc.domain.elements import check_elements
 from gpcalc.dynamics.arguments import count, positive
 from gpcalc.errors import InputError, warn
 from gpcalc.learning.examples import Example
 from gpcalc.learning.loss import DEFAULT_WEIGHTS
 from gpcalc.pool.engine import Engine
-from gpcalc.pool.jobs import learn, step
+from gpcalc.pool.jobs import learn
 from gpcalc.protocol.messages import Export
 from gpcalc.runtime.bars import progress_bar
 from gpcalc.runtime.files import replacing
@@ -159,7 +160,7 @@ def _check_elements(engine: Engine, examples: Sequence[Example]) -> None:
     known = engine.start().elements
     for example in examples:
         try:
-            step.check_elements(example.structure.numbers, known, engine.source.name)
+            check_elements(example.structure.numbers, known, engine.source.name)
         except InputError as error:
             raise InputError(f"{example.name}: {error}") from None
 

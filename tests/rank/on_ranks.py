@@ -53,7 +53,7 @@ class Bench:
 
     def d3(self):
         parameters = resolve_dispersion({"functional": "pbe", "cutoff": 9, "coordination_cutoff": 7})
-        return D3Term(DispersionTerm(parameters, self.link, self.workspace))
+        return D3Term(DispersionTerm(parameters, self.workspace))
 
     def evaluator(self, terms):
         evaluator = Evaluator(terms, skin=0.5, dtype=torch.float64, link=self.link, workspace=self.workspace)

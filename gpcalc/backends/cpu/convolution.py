@@ -44,7 +44,7 @@ class CpuConvolution:
 
     def _kernels_for(self, graph: GraphArrays) -> _Kernels:
         """With the radial table of the graph's elements bound."""
-        table = self._tables.table(graph.composition)
+        table = self._tables.table(graph.composition, for_batch=graph.structure_starts is not None)
         if table not in self._by_table:
             kernels = self._load(table.order)
             self._by_table[table] = _Kernels(

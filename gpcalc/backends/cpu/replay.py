@@ -27,7 +27,7 @@ class CpuReplay:
         self._team = plan.workspace.team
         self._meter = plan.workspace.meter
         self._post = plan.link.post
-        self._tables = SweepTables(self._team, placement)
+        self._tables = SweepTables(self._team, placement, plan.structure_starts)
         self._native_exchanges: list[AllToAll] = []
         stages = self._compile(plan, placement)
 

@@ -5,6 +5,7 @@ scratch memory, and a tile is small enough for them to stay in its cache from on
 """
 
 import ctypes
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from gpcalc.backends.placement import Placement
 from gpcalc.backends.plan import Action, Sweep, Tiling
+from gpcalc.domain.batch import MOST_ATOMS_KEPT_WHOLE
 from gpcalc.kernels.cpu.launch import KERNEL_TYPE, Kernel
 from gpcalc.kernels.cpu.linear import MOST_ROWS
 from gpcalc.kernels.cpu.replay import MOST_ARGUMENTS, ArgumentRow, LaunchRow, RunRow, SweepRow
@@ -54,7 +56,7 @@ class SweepTables:
         errors: Those that actions in Python have raised. Such actions do nothing while there is one.
     """
 
-    def __init__(self, team: Team, placement: Placement) -> None:
+    def __init__(self, team: Team, placement: Placement, structure_starts: np.ndarray | None) -> None:
         self.sweeps: list[int] = []
         self.runs: list[int] = []
         self.launches: list[int] = []
@@ -63,6 +65,7 @@ class SweepTables:
         self.errors: list[BaseException] = []
         self._team = team
         self._placement = placement
+        self._structure_starts = structure_starts
         self._held: list[Any] = []  # whatever owns an address in the tables
 
     def __len__(self) -> int:
@@ -97,11 +100,21 @@ class SweepTables:
             case Tiling.ATOMS:  # no atom reads another's rows, so a run need not be longer than a tile
                 return MOST_ROWS, self._team.split(sweep.rows, grain=4 * _GRAIN, longest=MOST_ROWS)
             case Tiling.RECEIVERS:  # closing a run costs the more, the shorter it is
-                grain = 2 * _GRAIN if any(action.after_run for action in sweep.actions) else _GRAIN
+                has_sums = any(action.after_run for action in sweep.actions)
+                if has_sums and self._structure_starts is not None:
+                    return _RECEIVERS_PER_TILE, self._runs_of_whole_structures(self._structure_starts)
+                grain = 2 * _GRAIN if has_sums else _GRAIN
                 return _RECEIVERS_PER_TILE, self._team.split(sweep.rows, grain, longest=LONGEST_RUN)
             case Tiling.EDGES:
                 return _GRAIN, self._team.split(sweep.rows, _GRAIN_OF_EDGES, longest=LONGEST_RUN // 4)
         return len(sweep.rows), [sweep.rows]
+
+    def _runs_of_whole_structures(self, starts: np.ndarray) -> list[range]:
+        """A structure's sums then have the same order, and so the same bits, wherever it lies in its batch."""
+        longest = LONGEST_RUN - MOST_ATOMS_KEPT_WHOLE  # a run may grow by one structure
+        wished = [run.stop for run in self._team.split(range(starts[-1]), 2 * _GRAIN, longest)]
+        stops = np.unique(starts[np.searchsorted(starts, wished)]).tolist()
+        return [range(start, stop) for start, stop in itertools.pairwise([0, *stops])]
 
     def _tile_memory(self, actions: Sequence[Action], tile_size: int) -> tuple[dict[str, int], np.ndarray]:
         """Lay out the tile buffers of one sweep. Return their offsets, and the memory as [threads, bytes]."""

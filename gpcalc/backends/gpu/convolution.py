@@ -1,7 +1,6 @@
 """The convolution on a GPU. It runs on Triton kernels, or in plain torch where those fail their check."""
 
 import weakref
-from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -169,8 +168,9 @@ class GpuConvolution:
         # A table's copy on the device lasts as long as the table is kept.
         self._by_table: weakref.WeakKeyDictionary[PackedTable, _Form] = weakref.WeakKeyDictionary()
 
-    def _form(self, elements: Collection[int]) -> _Form:
-        table = self._tables.table(elements)
+    def _form(self, graph: GraphArrays) -> _Form:
+        elements = graph.composition
+        table = self._tables.table(elements, for_batch=graph.structure_starts is not None)
         if table not in self._by_table:
             self._by_table[table] = _Kernels(self._spec, table, self._dtype, self._radial.frequencies.device)
         key = self._spec, table.order, self._dtype, self._to_features
@@ -225,7 +225,7 @@ class GpuConvolution:
         return everyone.part(tile.rows)
 
     def forward(self, graph: GraphArrays, senders: Senders, messages: TileBuffer) -> Action:
-        form = self._form(graph.composition)
+        form = self._form(graph)
 
         def bind(tile: GpuTile, messages: TileBuffer, **arrays: Tensor) -> list[Launch]:
             return form.forward(self._receivers(graph, tile, arrays), tile.of(messages))
@@ -241,7 +241,7 @@ class GpuConvolution:
         grad_vectors: Array,
         grad_features: Array | None,
     ) -> Action:
-        form = self._form(graph.composition)
+        form = self._form(graph)
 
         def bind(
             tile: GpuTile,

@@ -40,21 +40,21 @@ class _Surroundings(NamedTuple):
 class DispersionTerm:
     """The D3(BJ) energy of a rank's atoms, with its analytic forces and virials, in float64."""
 
-    def __init__(self, parameters: Dispersion, link: Link, workspace: Workspace) -> None:
+    def __init__(self, parameters: Dispersion, workspace: Workspace) -> None:
         self._parameters = parameters
-        self._link = link
         self._workspace = workspace
         self._references = References([], parameters, workspace.device)
 
     def __call__(
         self,
+        link: Link,
         lattice: Lattice,
         positions: np.ndarray,
         numbers: np.ndarray,
         elements: Collection[int],
         velocities: np.ndarray | None = None,
     ) -> np.ndarray:
-        """[owned, the energy, 3 forces and 6 virials], from the owned atoms. Every rank must call it.
+        """[owned, the energy, 3 forces and 6 virials], from the owned atoms. Every rank of `link` must call it.
 
         `elements` are those of the whole structure. With `velocities`, three more columns add up to the potential part
         of the heat flux.
@@ -62,7 +62,8 @@ class DispersionTerm:
         with self._workspace.meter.phase("dispersion"):
             if self._references.numbers != sorted(elements):
                 self._references = References(sorted(elements), self._parameters, self._workspace.device)
-            sweeps, halo, kinds = self._gather(lattice, positions, np.searchsorted(self._references.numbers, numbers))
+            own_kinds = np.searchsorted(self._references.numbers, numbers)
+            sweeps, halo, kinds = self._gather(link, lattice, positions, own_kinds)
             local_velocities = None
             if velocities is not None:
                 local_velocities = halo.extend(torch.from_numpy(velocities).to(kinds.device))
@@ -72,12 +73,12 @@ class DispersionTerm:
                 halo.extend(kinds.new_empty(0, dtype=torch.float64))
             return np.empty((0, 10 if velocities is None else 13))
 
-    def _gather(self, lattice: Lattice, positions: np.ndarray, kinds: np.ndarray) -> _Surroundings:
+    def _gather(self, link: Link, lattice: Lattice, positions: np.ndarray, kinds: np.ndarray) -> _Surroundings:
         """Fetch the atoms within reach from the other ranks, and sort them and their images for the sweeps."""
         workspace = self._workspace
         reach = max(self._parameters.cutoff, self._parameters.coordination_cutoff)
         rows = np.column_stack([lattice.fractional(positions), kinds])
-        near = surroundings(rows, lattice, reach, self._link.rank, self._link.size, self._link.all_to_all)
+        near = surroundings(rows, lattice, reach, link.rank, link.size, link.all_to_all)
         plan = HaloPlan(
             owned=len(positions),
             interior=0,
@@ -101,7 +102,7 @@ class DispersionTerm:
         if len(positions) > 0:
             kind_count = len(self._references.numbers)
             sweeps = PairSweeps(sites, site_atoms, own_sites, local_kinds, kind_count, reach, workspace)
-        return _Surroundings(sweeps, Halo(plan, self._link, workspace), local_kinds)
+        return _Surroundings(sweeps, Halo(plan, link, workspace), local_kinds)
 
     def _sweep(self, sweeps: PairSweeps, halo: Halo, kinds: Tensor, velocities: Tensor | None) -> Tensor:
         """The three sums of `sweeps.py`, with an exchange after each of the first two."""

@@ -4,6 +4,8 @@
     rebuild.py   give each rank its atoms, unless it has them already
     merge.py     give the ranks the merged experts for a structure, unless they have them already
     step.py      compute a structure's energy, forces and stress
+    batch.py     do the same for many small structures, each whole on one rank
+    relax.py     have the ranks relax such structures for a while
     hessian.py   compute the Hessian, or its products with vectors
     inner.py     have the ranks load a second model for dynamics, unless they have it already
     advance.py   have the ranks make many steps of dynamics

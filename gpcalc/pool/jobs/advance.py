@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpcalc.domain.elements import check_elements
 from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import Structure, cell_volume, list_briefly
 from gpcalc.errors import ExplosionError
@@ -170,12 +171,13 @@ class Journey:
         """Send each rank its atoms, and have it build their neighbour lists."""
         point = self.point
         assert point.layout is not None
-        step.check_elements(self._bodies.numbers, client.ready.elements, self._engine.source.name)
+        check_elements(self._bodies.numbers, client.ready.elements, self._engine.source.name)
         inner_ready = None
         if self.nesting is not None:
             inner_ready = inner.run(client, self.nesting.model)
-            step.check_elements(self._bodies.numbers, inner_ready.elements, self.nesting.model.source.name)
+            check_elements(self._bodies.numbers, inner_ready.elements, self.nesting.model.source.name)
         client.layout = None  # the ranks' lists are no longer those of any step job
+        client.kept_lists.clear()
         client.moving = None
         pieces = {name: array.pieces(point.layout) for name, array in point.arrays.items()}
         requests = [

@@ -17,6 +17,7 @@ from gpcalc.errors import InputError, ModelError
 from gpcalc.pool.client import Client
 from gpcalc.pool.engine import Engine
 from gpcalc.pool.jobs import merge, rebuild, step
+from gpcalc.pool.planner import Planner
 from gpcalc.protocol.messages import HessianProducts, Neighbours
 from gpcalc.runtime.bars import with_bar_if_slow
 
@@ -28,13 +29,13 @@ _COPIES_OF_MATRIX = 2  # at the driver's peak: the matrix, and its transpose
 _COPIES_OF_VECTORS = 2  # the vectors in float64, and their products
 
 
-def matrix(engine: Engine, structure: Structure, indices: ArrayLike | None) -> np.ndarray:
+def matrix(engine: Engine, planner: Planner, structure: Structure, indices: ArrayLike | None) -> np.ndarray:
     """Return the Hessian's rows and columns for the atoms `indices`, or for all: [3 atoms, 3 atoms], in eV/Å²."""
     atom_count = len(structure.numbers)
     chosen = np.arange(atom_count) if indices is None else _checked_indices(np.asarray(indices), atom_count)
     size = 3 * len(chosen)
     with engine.lock:
-        layout = _layout(engine, structure, result_bytes=_COPIES_OF_MATRIX * _BYTES_PER_ENTRY * size**2)
+        layout = _layout(engine, planner, structure, result_bytes=_COPIES_OF_MATRIX * _BYTES_PER_ENTRY * size**2)
         columns = engine.run(partial(_share_columns, layout=layout, structure=structure, chosen=chosen))
 
         def direction(index: int) -> np.ndarray:
@@ -53,7 +54,7 @@ def matrix(engine: Engine, structure: Structure, indices: ArrayLike | None) -> n
     return hessian
 
 
-def products(engine: Engine, structure: Structure, vectors: ArrayLike) -> np.ndarray:
+def products(engine: Engine, planner: Planner, structure: Structure, vectors: ArrayLike) -> np.ndarray:
     """Return the Hessian times each of the `vectors`, which are [..., atoms, 3] or [..., 3 atoms], in their shape."""
     atom_count = len(structure.numbers)
     given = np.asarray(vectors)
@@ -63,18 +64,18 @@ def products(engine: Engine, structure: Structure, vectors: ArrayLike) -> np.nda
 
     directions = given.astype(np.float64).reshape(-1, atom_count, 3)
     with engine.lock:
-        layout = _layout(engine, structure, result_bytes=_COPIES_OF_VECTORS * directions.nbytes)
+        layout = _layout(engine, planner, structure, result_bytes=_COPIES_OF_VECTORS * directions.nbytes)
         found = np.empty(directions.shape)
         for index, product in enumerate(_multiply(engine, layout, structure, directions.__getitem__, len(directions))):
             found[index] = product
     return found.reshape(given.shape)
 
 
-def _layout(engine: Engine, structure: Structure, result_bytes: int) -> Layout:
+def _layout(engine: Engine, planner: Planner, structure: Structure, result_bytes: int) -> Layout:
     """Return a layout that holds for the structure, once it is known that the products and their results will fit."""
     check_geometry(structure)
     # A step checks a new structure, and teaches the planner its layout.
-    layout = engine.planner.reusable_layout(structure, engine.start().cutoff) or step.run(engine, structure).layout
+    layout = planner.reusable_layout(structure, engine.start().cutoff) or step.run(engine, planner, structure).layout
 
     def check_room(client: Client) -> None:
         rebuild.run(client, layout)

@@ -6,13 +6,14 @@ from gpcalc.catalogue.source import ModelSource
 from gpcalc.pool.client import Client, mixtures_of
 from gpcalc.pool.jobs.start import LEAST_TIMEOUT
 from gpcalc.protocol.messages import LoadInner, Ready
+from gpcalc.protocol.settings import Head
 
 
 class InnerModel(NamedTuple):
     """A model, and those of the calculator's arguments that are its own. It shares all others with the outer one."""
 
     source: ModelSource
-    head: str | None = None
+    head: Head = None
     dispersion: str | dict | None = None
     trust_checkpoint: bool = False
 

@@ -1,25 +1,25 @@
 """The step job: compute one structure's energy, forces and stress."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from ase.data import chemical_symbols
 
+from gpcalc.domain.elements import check_elements
 from gpcalc.domain.layout import Layout
-from gpcalc.domain.structure import Structure, check_geometry, list_briefly
-from gpcalc.errors import InputError
+from gpcalc.domain.structure import Structure, check_geometry
 from gpcalc.pool.budget import Sizes
 from gpcalc.pool.client import Client
 from gpcalc.pool.engine import Engine
 from gpcalc.pool.evaluation import Evaluation
 from gpcalc.pool.jobs import merge, rebuild
+from gpcalc.pool.planner import Planner
 from gpcalc.pool.report import Report
 from gpcalc.protocol.messages import Reply, Step
 
 
-def run(engine: Engine, structure: Structure, velocities: np.ndarray | None = None) -> Evaluation:
+def run(engine: Engine, planner: Planner, structure: Structure, velocities: np.ndarray | None = None) -> Evaluation:
     """Evaluate a structure on the engine's pool. With `velocities`, that includes the heat flux.
 
     Raises:
@@ -29,22 +29,26 @@ def run(engine: Engine, structure: Structure, velocities: np.ndarray | None = No
     """
     check_geometry(structure)
     with engine.lock:
-        evaluation = engine.run(partial(_attempt, engine=engine, structure=structure, velocities=velocities))
+        evaluation = engine.run(
+            partial(_attempt, engine=engine, planner=planner, structure=structure, velocities=velocities)
+        )
         evaluation.check(engine.source.name)
         engine.report.steps += 1
-        if not engine.planner.same_atoms(structure):
+        if planner.last_layout is not None and not planner.same_atoms(structure):
             engine.close_pairs.allow_again()
         # The planner learns only from steps that succeed, so that a second attempt gets the same layout.
-        engine.planner.observe(evaluation)
+        planner.observe(evaluation)
         engine.close_pairs.warn_once(evaluation)
         return evaluation
 
 
-def _attempt(client: Client, engine: Engine, structure: Structure, velocities: np.ndarray | None) -> Evaluation:
+def _attempt(
+    client: Client, engine: Engine, planner: Planner, structure: Structure, velocities: np.ndarray | None
+) -> Evaluation:
     """Send each rank the positions of its atoms, after a rebuild if one is due, and collect the replies."""
     started = time.perf_counter()
-    layout = _choose_layout(client, engine, structure)
-    rebuild.run(client, layout)
+    layout = _choose_layout(client, engine, planner, structure)
+    rebuild.run(client, layout, replaced=planner.last_layout)
 
     info = client.declared_info(structure.info)
     merge.run(client, layout.composition, info)
@@ -61,30 +65,15 @@ def _attempt(client: Client, engine: Engine, structure: Structure, velocities: n
     return evaluation
 
 
-def _choose_layout(client: Client, engine: Engine, structure: Structure) -> Layout:
+def _choose_layout(client: Client, engine: Engine, planner: Planner, structure: Structure) -> Layout:
     """Return the last step's layout if it still holds, and otherwise split the atoms between the ranks afresh."""
     cutoff = client.ready.cutoff
-    layout = engine.planner.reusable_layout(structure, cutoff)
+    layout = planner.reusable_layout(structure, cutoff)
     if layout is not None:
         return layout
     check_elements(structure.numbers, client.ready.elements, engine.source.name)
     client.budget.check_step(Sizes(len(structure.numbers), ghosts=0, edges=0))
-    return engine.planner.new_layout(structure, cutoff, ranks=len(client.pool.ranks))
-
-
-def check_elements(numbers: np.ndarray, known: Collection[int], model_name: str) -> None:
-    """Raise an `InputError` that names the atoms whose elements the model does not know."""
-    is_unknown = ~np.isin(numbers, list(known))
-    if is_unknown.any():
-        names = list_briefly(_element_name(number) for number in np.unique(numbers[is_unknown]))
-        atoms = list_briefly(np.flatnonzero(is_unknown))
-        raise InputError(f"{model_name} does not know the element {names} (atom {atoms})")
-
-
-def _element_name(number: int) -> str:
-    if 0 <= number < len(chemical_symbols):
-        return chemical_symbols[number]
-    return str(number)
+    return planner.new_layout(structure, cutoff, ranks=len(client.pool.ranks))
 
 
 def record_loads(report: Report, replies: Sequence[Reply]) -> None:

@@ -28,7 +28,7 @@ Address = tuple[str, int]
 
 HANDSHAKE_PATIENCE = 10.0  # seconds, for a whole handshake
 _POLL = 0.1  # seconds between calls of `check`, while nobody connects
-_GREETING = b"gpcalc 2"  # the number changes with the messages
+_GREETING = b"gpcalc 3"  # the number changes with the messages
 
 # Each side proves itself with its own key, which is one of these followed by the secret. With one key for both, a
 # stranger who is challenged could pose as a listener, and have another caller work out the answer.

@@ -4,6 +4,8 @@
     rebuild.py   take over some atoms, and find their neighbours
     merge.py     take the weights of a mixture of experts for one structure
     step.py      compute energies, forces and virials
+    batch.py     do the same for some whole structures, alone
+    relax.py     relax some whole structures for a while, alone
     hessian.py   multiply the Hessian by some directions
     inner.py     load a second model, for the inner steps of dynamics
     advance.py   take over some atoms with their momenta, and move them for many steps
@@ -19,6 +21,7 @@ from typing import Any
 from gpcalc.protocol.messages import (
     Advance,
     BeginTraining,
+    EvaluateBatch,
     Export,
     HessianProducts,
     Idle,
@@ -28,21 +31,26 @@ from gpcalc.protocol.messages import (
     Neighbours,
     Place,
     Rebuild,
+    Recall,
     Refused,
+    RelaxBatch,
     Route,
     Start,
     Step,
 )
-from gpcalc.rank.jobs import advance, hessian, inner, learn, merge, rebuild, start, step
+from gpcalc.rank.jobs import advance, batch, hessian, inner, learn, merge, rebuild, relax, start, step
 from gpcalc.rank.refusal import Refusal
 from gpcalc.rank.state import RankState
 
 JOBS: dict[type, Callable[[RankState, Any], object]] = {
     Start: start.run,
     Rebuild: rebuild.run,
+    Recall: rebuild.recall,
     Route: merge.route,
     Merge: merge.run,
     Step: step.run,
+    EvaluateBatch: batch.run,
+    RelaxBatch: relax.run,
     HessianProducts: hessian.run,
     Neighbours: hessian.neighbours,
     LoadInner: inner.run,

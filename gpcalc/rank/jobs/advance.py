@@ -25,6 +25,7 @@ _HARMLESS_EDGES = 10_000
 def place(state: RankState, request: Place) -> Rebuilt:
     """Make the stepper for the request's atoms, which builds their neighbour lists, and say how large those are."""
     state.stepper = None
+    state.kept_lists = {}
     inner = state.inner if request.recipe.has_inner else None
     state.stepper = Stepper(request, state.evaluator, inner, state.settings.skin, Company(state.link))
     state.known_to_driver = dict(request.arrays)

@@ -15,6 +15,7 @@ def begin(state: RankState, request: BeginTraining) -> Trainable | None:
     """Read the model for training. Only rank 0 describes it."""
     dtype = getattr(torch, state.settings.dtype)
     try:
+        assert not isinstance(state.settings.head, list), "a committee is not trained"
         model = TunedModel(request.source, state.settings.head, dtype, state.evaluator.workspace.device)
     except GPCalcError as error:
         raise Refusal(error) from None

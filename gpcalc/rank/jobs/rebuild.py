@@ -1,11 +1,12 @@
 """The rebuild job: take over the atoms that the driver assigns, and find their neighbours."""
 
-from gpcalc.protocol.messages import Rebuild, Rebuilt
+from gpcalc.protocol.messages import Rebuild, Rebuilt, Recall
 from gpcalc.rank.state import RankState
 
 
 def run(state: RankState, request: Rebuild) -> Rebuilt:
     """Replace the evaluator's neighbour list and halo, and say how large they are."""
+    state.kept_lists = {label: state.kept_lists[label] for label in request.kept_labels}
     state.evaluator.rebuild(
         ids=request.ids,
         numbers=request.numbers,
@@ -14,7 +15,13 @@ def run(state: RankState, request: Rebuild) -> Rebuilt:
         origin=request.origin,
         composition=request.composition,
     )
+    assert state.evaluator.shard is not None
+    state.kept_lists[request.label] = state.evaluator.shard
     return sizes(state)
+
+
+def recall(state: RankState, request: Recall) -> None:
+    state.evaluator.shard = state.kept_lists[request.label]
 
 
 def sizes(state: RankState) -> Rebuilt:

@@ -16,10 +16,10 @@ from gpcalc.protocol.messages import Gpu, Ready, Start
 from gpcalc.protocol.settings import Settings
 from gpcalc.rank import device as devices
 from gpcalc.rank import memory
+from gpcalc.rank.committee_term import CommitteeTerm
 from gpcalc.rank.evaluator import Evaluator
 from gpcalc.rank.loading import load_model_term
 from gpcalc.rank.refusal import Refusal
-from gpcalc.rank.scaled_term import ScaledTerm
 from gpcalc.rank.state import RankState
 from gpcalc.rank.terms import D3Term, Term
 from gpcalc.transport.link import Link
@@ -69,14 +69,15 @@ def load(
 ) -> tuple[list[Any], Evaluator]:
     """Return the torch modules, and the evaluator of their mean and of any dispersion."""
     dtype = getattr(torch, settings.dtype)
+    heads = settings.head if isinstance(settings.head, list) else [settings.head] * len(sources)
     models = [
-        load_model_term(source, dtype, settings.head, settings.trust_checkpoint, workspace, link.rank)
-        for source in sources
+        load_model_term(source, dtype, head, settings.trust_checkpoint, workspace, link.rank)
+        for source, head in zip(sources, heads, strict=True)
     ]
-    terms: list[Term] = [model if len(models) == 1 else ScaledTerm(model, 1 / len(models)) for model in models]
+    terms: list[Term] = [models[0] if len(models) == 1 else CommitteeTerm(models)]
     parameters = resolve_dispersion(settings.dispersion)
     if parameters is not None:
-        terms.append(D3Term(DispersionTerm(parameters, link, workspace)))
+        terms.append(D3Term(DispersionTerm(parameters, workspace)))
     return [model.model for model in models], Evaluator(terms, settings.skin, dtype, link, workspace)
 
 

@@ -1,5 +1,6 @@
 """The step job: compute the energies, forces and virials of the owned atoms."""
 
+from gpcalc.domain.committee import Members
 from gpcalc.protocol.messages import ClosePair, Step, Stepped
 from gpcalc.rank.contacts import closest_implausible_pair
 from gpcalc.rank.evaluator import Totals
@@ -24,4 +25,5 @@ def describe(state: RankState, totals: Totals, close_pair: ClosePair | None) -> 
         close_pair=close_pair,
         ghosts=state.evaluator.subdomain.plan.ghosts,
         heat_flux=totals.heat_flux,
+        members=None if totals.members is None else Members.from_rows(totals.members),
     )
