@@ -11,7 +11,15 @@ Importing gpcalc imports neither torch nor ASE.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpcalc.errors import ExplosionError, GPCalcError, GPCalcWarning, InputError, ModelError, WorkerError
+from gpcalc.errors import (
+    DeviationError,
+    ExplosionError,
+    GPCalcError,
+    GPCalcWarning,
+    InputError,
+    ModelError,
+    WorkerError,
+)
 
 if TYPE_CHECKING:
     from gpcalc.calculator import GPCalculator
@@ -28,6 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointedRun",
+    "DeviationError",
     "Dynamics",
     "ExplosionError",
     "GPCalcError",

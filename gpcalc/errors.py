@@ -41,6 +41,13 @@ class ExplosionError(GPCalcError):
     """
 
 
+class DeviationError(GPCalcError):
+    """The members of a committee disagree by more than the `stop_above` of `Dynamics`.
+
+    The message names the step and the atom. The atoms are left at that step, with its results.
+    """
+
+
 class GPCalcWarning(UserWarning):
     """Something that the user should know about, though the calculation goes on.
 

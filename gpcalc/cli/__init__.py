@@ -12,10 +12,14 @@ They share:
 - `masses`: repartitions those of hydrogen
 - `writing`: writes structures in the format that a file's name implies
 
-`evaluate` also has:
+`evaluate` and `relax` also have:
 
+- `batch`: takes many frames through the calculator, and writes the outputs
 - `spool`: holds the frames that have been read until their turn comes
-- `comparison`: the model's errors against the file's labels
+- `journal`: the results so far, from which a killed command goes on
+- `table`: the table of all structures
+- `comparison`: the model's errors against the files' labels, for `evaluate`
+- `relax_one`: relaxes a single structure with ASE's optimisers
 
 `md` also has:
 

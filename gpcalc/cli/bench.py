@@ -81,7 +81,7 @@ def _measure(args: argparse.Namespace, atoms: Atoms, choice: _Choice) -> _Timing
     """Start a pool for one choice, and time it."""
     with options.calculator(args, workers=choice.workers, threads=choice.threads) as calc:
         atoms.calc = calc
-        options.warn_of_unread_state(args, atoms)
+        options.warn_of_unread_state(args, atoms, calc)
         seconds_per_step = _seconds_per_step(atoms, calc, args.seconds)
         most_atoms = calc._engine.most_atoms()
         report = calc.report()

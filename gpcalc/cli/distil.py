@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--student", type=Path, metavar="FILE", help="an earlier student to go on from")
     add("--frames", type=Path, nargs="+", metavar="FILE", help="further structures to learn, such as failed frames")
     add("--seed", type=options.count, help="(default: 0)")
-    options.add_calculator(parser, takes_committee=True)
+    options.add_calculator(parser)
 
 
 def execute(args: argparse.Namespace) -> None:

@@ -61,6 +61,21 @@ def check_students(args: argparse.Namespace, atoms: Atoms) -> None:
         raise InputError(f"the constraint {constraint} needs ASE's integrator, which has no --inner and no checks")
 
 
+def check_committee(args: argparse.Namespace, atoms: Atoms) -> None:
+    """Refuse thresholds on the deviation that cannot be kept."""
+    if (args.uncertain_frames is None) != (args.save_above is None):
+        raise InputError("--uncertain-frames and --save-above need each other")
+    if args.save_above is None and args.stop_above is None:
+        return
+    if not isinstance(args.model, list):
+        raise InputError("--save-above and --stop-above need a committee: give --model several times")
+    constraint = constraint_for_ase(atoms)
+    if constraint:
+        raise InputError(
+            f"the constraint {constraint} needs ASE's integrator, which has no --save-above or --stop-above"
+        )
+
+
 def constraint_for_ase(atoms: Atoms) -> str | None:
     """Return the name of a constraint that only ASE's integrators can keep, if the atoms have one."""
     return next((type(item).__name__ for item in atoms.constraints if type(item) not in KNOWN_CONSTRAINTS), None)
@@ -89,4 +104,8 @@ def on_ranks(args: argparse.Namespace, atoms: Atoms, ramp_steps: int) -> Dynamic
         teacher=args.teacher,
         difference_limit=args.difference_limit,
         failed_frames=args.failed_frames,
+        uncertain_frames=args.uncertain_frames,
+        save_above=args.save_above,
+        save_interval=args.save_interval,
+        stop_above=args.stop_above,
     )

@@ -22,12 +22,13 @@ from gpcalc.runs.checkpoint import CHECKPOINT, Checkpoint
 from gpcalc.runs.directory import RunDirectory
 from gpcalc.runs.green_kubo import write_table
 from gpcalc.runs.integrators import ON_RANKS
-from gpcalc.runs.log import write_differences
+from gpcalc.runs.log import write_deviations, write_differences
 from gpcalc.runs.loop import run_until
 
 _FINAL = "final.extxyz"
 _FLUX_TABLE = "heat_flux.csv"
 _DIFFERENCES_TABLE = "force_differences.csv"
+_DEVIATIONS_TABLE = "force_deviations.csv"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,15 +71,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     limit = "of an atom's force from the teacher's, before a warning (default: the range of the student's training)"
     add("--difference-limit", type=options.positive, metavar="EV/Å", help=limit)
     add("--failed-frames", metavar="FILE", help="an .xyz file, to which frames beyond that limit are added")
+
+    add = parser.add_argument_group(
+        "committees", "with --model several times, the log has their deviation"
+    ).add_argument
+    add("--uncertain-frames", metavar="FILE", help="an .xyz file, to which frames that need labels are added")
+    add("--save-above", type=options.positive, metavar="EV/Å", help="the force deviation from which on they do")
+    add("--save-interval", type=options.count_from_one, metavar="STEPS", help="the fewest between them (default: 10)")
+    add("--stop-above", type=options.positive, metavar="EV/Å", help="the force deviation at which the run stops")
     options.add_calculator(parser)
 
 
 def execute(args: argparse.Namespace) -> None:
     """Start or resume the run in the output directory, and write its last structure once all steps are made."""
-    for name in ("model", "inner", "teacher", "failed_frames"):  # a resume may come from another directory
-        given = getattr(args, name)
-        if given is not None and (name == "failed_frames" or os.path.isfile(given)):
-            setattr(args, name, os.path.abspath(given))
+    _make_paths_absolute(args)
     if args.repeat is not None:
         args.repeat = supercell.along_each_vector(args.repeat)
     stored = Checkpoint.load(args.output) if args.resume else None
@@ -90,6 +96,7 @@ def execute(args: argparse.Namespace) -> None:
     ensembles.check_ensemble(args, atoms)
     ensembles.check_statistics(args, atoms)
     ensembles.check_students(args, atoms)
+    ensembles.check_committee(args, atoms)
 
     if stored is None and args.hydrogen_mass is not None:
         masses.repartition(atoms, args.hydrogen_mass)
@@ -100,7 +107,7 @@ def execute(args: argparse.Namespace) -> None:
     atoms.calc = calc
     notes.setdefault("model_sha256", calc.parameters["model_sha256"])
     if notes["model_sha256"] != calc.parameters["model_sha256"]:
-        raise InputError(f"{args.model} is not the model that the run in {args.output} began with")
+        raise InputError(f"{calc.parameters['model']} is not the model that the run in {args.output} began with")
 
     rng = np.random.default_rng(args.seed)
     if stored is None:
@@ -120,7 +127,7 @@ def execute(args: argparse.Namespace) -> None:
     steps = notes["steps"]
     print(f"{len(atoms):,} atoms, {args.ensemble}, seed {args.seed}: from step {dynamics.nsteps} to {steps}")
     with directory.alone(), calc:  # the pool may be slow to start, so the directory is held first
-        options.warn_of_unread_state(args, atoms)
+        options.warn_of_unread_state(args, atoms, calc)
         show_progress(dynamics)
         run_until(
             steps,
@@ -136,11 +143,28 @@ def execute(args: argparse.Namespace) -> None:
             write_table(args.output / _FLUX_TABLE, dynamics.get_heat_flux())
         if isinstance(dynamics, Dynamics) and (args.inner or args.check_interval):
             write_differences(args.output / _DIFFERENCES_TABLE, dynamics.get_force_differences(), dynamics.dt)
+        if isinstance(dynamics, Dynamics) and isinstance(args.model, list):
+            write_deviations(args.output / _DEVIATIONS_TABLE, dynamics.get_force_deviations(), dynamics.dt)
+
+
+def _make_paths_absolute(args: argparse.Namespace) -> None:
+    """A resume may come from another directory."""
+
+    def located(model: str) -> str:
+        return os.path.abspath(model) if os.path.isfile(model) else model
+
+    for name in ("model", "inner", "teacher"):
+        given = getattr(args, name)
+        if given is not None:
+            setattr(args, name, list(map(located, given)) if isinstance(given, list) else located(given))
+    for name in ("failed_frames", "uncertain_frames"):
+        if getattr(args, name) is not None:
+            setattr(args, name, os.path.abspath(getattr(args, name)))
 
 
 def _remove_last_results(folder: Path) -> None:
     """Only a run that can go on takes away what an earlier end has left."""
-    for name in (_FINAL, _FLUX_TABLE, _DIFFERENCES_TABLE):
+    for name in (_FINAL, _FLUX_TABLE, _DIFFERENCES_TABLE, _DEVIATIONS_TABLE):
         (folder / name).unlink(missing_ok=True)
 
 

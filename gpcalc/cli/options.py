@@ -8,7 +8,7 @@ from typing import Any
 
 from ase import Atoms
 
-from gpcalc.calculator import GPCalculator
+from gpcalc.calculator import GPCalculator, engine_of
 from gpcalc.errors import InputError, warn
 
 # The calculator's arguments that decide its results, and those that only say where and how it runs.
@@ -41,15 +41,24 @@ count = _number(int, "a whole number, 0 or more", lambda value: value >= 0)
 count_from_one = _number(int, "a whole number, 1 or more", lambda value: value >= 1)
 
 
-def add_calculator(parser: argparse.ArgumentParser, *, takes_committee: bool = False) -> None:
+class _OneOrSeveral(argparse.Action):
+    """Stores an option's value, or a list of its values if it is given several times. A - in a list stands for None."""
+
+    def __call__(self, _: argparse.ArgumentParser, args: argparse.Namespace, value: Any, __: str | None = None) -> None:
+        earlier = getattr(args, self.dest)
+        if earlier is not None:
+            values = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
+            value = [None if item == "-" else item for item in values]
+        setattr(args, self.dest, value)
+
+
+def add_calculator(parser: argparse.ArgumentParser) -> None:
     """Declare the options that are passed on to `GPCalculator`. They default to None, so that its defaults hold."""
     group = parser.add_argument_group("calculator", "as the arguments of GPCalculator")
-    model = "a name or a file (default: sevennet-0)"
-    if takes_committee:
-        group.add_argument("-m", "--model", action="append", help=f"{model}; give it several times for their mean")
-    else:
-        group.add_argument("-m", "--model", help=model)
-    group.add_argument("--head", help="the head, modality or task of a model that has several")
+    model = "a name or a file (default: sevennet-0); give it several times for a committee"
+    group.add_argument("-m", "--model", action=_OneOrSeveral, help=model)
+    head = "the head, modality or task of a model that has several; or one for each --model, with - for none"
+    group.add_argument("--head", action=_OneOrSeveral, help=head)
     group.add_argument("--dispersion", metavar="FUNCTIONAL", help="add D3(BJ), such as pbe")
     group.add_argument("--dtype", choices=("float32", "float64"))
     trust = "ignore unknown options in the model's file, with a warning"
@@ -69,18 +78,24 @@ def calculator(args: argparse.Namespace, **changes: Any) -> GPCalculator:
     return GPCalculator(**{name: value for name, value in given.items() if value is not None})
 
 
-def add_structure(parser: argparse.ArgumentParser, *, one_frame: bool, of_a_run: bool = False) -> None:
+def add_structure(
+    parser: argparse.ArgumentParser, *, one_frame: bool, of_a_run: bool = False, several_files: bool = False
+) -> None:
     """Declare the structure file, and the options that say how to read it.
 
     Args:
         parser: That of a command.
         one_frame: Whether the command works on a single frame, which --frame then chooses.
         of_a_run: Whether it starts a run. It may then be another run, and a resume may leave it out.
+        several_files: Whether it takes several. `file` is then a list.
     """
     kinds = "any structure file that ASE reads"
     if of_a_run:
         kinds += ", or the directory of another run, to start from its last state"
-    parser.add_argument("file", type=Path, nargs="?" if of_a_run else None, help=kinds)
+    if several_files:
+        parser.add_argument("file", type=Path, nargs="+", help=f"{kinds}; there may be several")
+    else:
+        parser.add_argument("file", type=Path, nargs="?" if of_a_run else None, help=kinds)
     parser.add_argument("--format", help="ASE's name of its format, where name and content do not tell")
     meaning = "of atom types 1, 2 and so on, in LAMMPS files and old POSCARs; or as CA=C, of an ambiguous atom name"
     parser.add_argument("--elements", nargs="+", metavar="SYMBOL", help=meaning)
@@ -90,8 +105,8 @@ def add_structure(parser: argparse.ArgumentParser, *, one_frame: bool, of_a_run:
         parser.add_argument("--frame", type=int, help="counted from 0 (default: the last)")
 
 
-def warn_of_unread_state(args: argparse.Namespace, atoms: Atoms) -> None:
-    """Warn of a charge or spin that the model will ignore. The atoms must have a calculator whose pool has started."""
+def warn_of_unread_state(args: argparse.Namespace, atoms: Atoms, calc: GPCalculator) -> None:
+    """Warn of a charge or spin that the model will ignore."""
     for name, ordinary in _ORDINARY_STATE.items():
         if getattr(args, name) is not None:
             source = f"--{name}"
@@ -99,8 +114,8 @@ def warn_of_unread_state(args: argparse.Namespace, atoms: Atoms) -> None:
             source = f"the {name} in the file"
         else:
             continue
-        if name not in atoms.calc._engine.ready.info_keys:
-            warn(f"{atoms.calc.parameters['model']} does not read a {name}, so {source} has no effect")
+        if name not in engine_of(calc).start().info_keys:
+            warn(f"{calc.parameters['model']} does not read a {name}, so {source} has no effect")
 
 
 def add_output(parser: argparse.ArgumentParser, meaning: str, *, required: bool = True) -> None:
@@ -111,9 +126,14 @@ def add_output(parser: argparse.ArgumentParser, meaning: str, *, required: bool 
 
 def check_output(args: argparse.Namespace) -> None:
     """Refuse an output file that cannot or may not be written. Commands call this before they do any work."""
-    if args.output.is_dir():
-        raise InputError(f"{args.output} is a directory, and the output is a file")
-    if args.output.exists() and not args.overwrite:
-        raise InputError(f"{args.output} exists: choose another name, or pass --overwrite")
-    if not args.output.parent.is_dir():
-        raise InputError(f"cannot write {args.output}: there is no directory {args.output.parent}")
+    check_writing(args.output, args.overwrite)
+
+
+def check_writing(path: Path, may_replace: bool) -> None:
+    """Do the same for any file."""
+    if path.is_dir():
+        raise InputError(f"{path} is a directory, and the output is a file")
+    if path.exists() and not may_replace:
+        raise InputError(f"{path} exists: choose another name, or pass --overwrite")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no directory {path.parent}")

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,20 +88,29 @@ def model_options(args: argparse.Namespace, model: dict[str, Any] | None) -> dic
         if args.model is None:
             raise InputError(f"the run in {args.file} does not record a model of gpcalc's: name one with --model")
         return {}
+    members = system.names_in(model["model"])
     if args.model is None:
-        _check_still_there(args.file, model)
+        _check_still_there(args.file, members, model["model_sha256"])
+    model = model | {"model": members if len(members) > 1 else members[0]}
     is_same_model = args.model is None or resolve_model(args.model).sha256 == model["model_sha256"]
     names = ("model", "head", "dispersion", "dtype") if is_same_model else ("dtype",)
     taken = {name: model[name] for name in names if getattr(args, name) is None and model[name] is not None}
     if taken:
-        print(f"As in {args.file}: {' '.join(f'--{name} {value}' for name, value in taken.items())}", file=sys.stderr)
+        print(f"As in {args.file}: {' '.join(_as_flags(taken))}", file=sys.stderr)
     return taken
 
 
-def _check_still_there(folder: Path, model: dict[str, Any]) -> None:
+def _as_flags(values: dict[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
+        for item in value if isinstance(value, list) else [value]:
+            yield f"--{name} {item or '-'}"
+
+
+def _check_still_there(folder: Path, names: list[str], checksum: str) -> None:
     """Refuse to take over a model's name if it no longer stands for the same weights."""
-    name = model["model"]
-    if not os.path.isfile(name) and find_entry(name) is None:
-        raise InputError(f"the run in {folder} used the model {name}, which is no file here: name one with --model")
-    if resolve_model(name).sha256 != model["model_sha256"]:
+    for name in names:
+        if not os.path.isfile(name) and find_entry(name) is None:
+            raise InputError(f"the run in {folder} used the model {name}, which is no file here: name one with --model")
+    if resolve_model(names).sha256 != checksum:
+        name = " + ".join(names)
         raise InputError(f"{name} has changed since the run in {folder} used it: name the model with --model")

@@ -28,7 +28,9 @@ from gpcalc.runs.checkpoint import Checkpoint
 _DEFAULTS: dict[str, Any] = dict.fromkeys(("temperature", "pressure", "thermostat", "seed", "charge", "spin"))
 _DEFAULTS |= dict.fromkeys(options.PHYSICS)
 _DEFAULTS |= dict.fromkeys(("hydrogen_mass", "inner", "inner_steps", "teacher", "difference_limit", "failed_frames"))
+_DEFAULTS |= dict.fromkeys(("uncertain_frames", "save_above", "stop_above"))
 _DEFAULTS |= {
+    "save_interval": 10,
     "model": "sevennet-0",
     "dtype": "float32",
     "anisotropic": False,
@@ -46,7 +48,8 @@ _DEFAULTS |= {
 }
 # A model may have moved, or may need more trust from a later gpcalc. The checksums of those that move the atoms are
 # compared instead. The rest only watch.
-_MAY_CHANGE = ("model", "trust_checkpoint", "inner", "teacher", "difference_limit", "failed_frames")
+_FOR_A_COMMITTEE = ("uncertain_frames", "save_above", "save_interval", "stop_above")
+_MAY_CHANGE = ("model", "trust_checkpoint", "inner", "teacher", "difference_limit", "failed_frames", *_FOR_A_COMMITTEE)
 _LARGEST_STUDENT = 10**7  # bytes; a larger file is not read an extra time
 
 
@@ -85,7 +88,9 @@ def from_file(args: argparse.Namespace) -> Start:
 def _students_timestep(args: argparse.Namespace, defaults: dict[str, Any]) -> dict[str, float]:
     """Return the time step that a student has been made with, or as the inner model its longest safe outer step."""
     path = args.inner or args.model or defaults["model"]
-    if args.timestep is not None or not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_STUDENT:
+    if args.timestep is not None or isinstance(path, list):
+        return {}
+    if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_STUDENT:
         return {}
     record = resolve_model(path).distillation
     if not record:

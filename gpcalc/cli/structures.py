@@ -4,6 +4,8 @@ import argparse
 import sys
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 from ase import Atoms
 
@@ -24,8 +26,29 @@ def read_frames(args: argparse.Namespace) -> Iterator[Atoms]:
         yield atoms
 
 
+def of_file(args: argparse.Namespace, path: Path) -> argparse.Namespace:
+    """Return the options of a command that takes several files, as if it had been given only this one."""
+    return argparse.Namespace(**vars(args) | {"file": path})
+
+
 def read_frame(args: argparse.Namespace) -> Atoms:
     """Return the frame that --frame names, or else the last, and describe it on standard error."""
+    found = find_frame(args)
+    announce(args.file, found.atoms, index=found.place, count=found.frames, is_cut_short=found.is_cut_short)
+    return found.atoms
+
+
+class Found(NamedTuple):
+    """One frame of a file. The rest is as in `announce`."""
+
+    atoms: Atoms
+    place: int
+    frames: int
+    is_cut_short: bool
+
+
+def find_frame(args: argparse.Namespace) -> Found:
+    """Find the frame that --frame names, or else the last."""
     wanted = -1 if args.frame is None else args.frame
     # Frame -n is known only at the end of the file. It is then the first of the n frames that were read last.
     kept: deque[Atoms] = deque(maxlen=max(-wanted, 1))
@@ -42,26 +65,25 @@ def read_frame(args: argparse.Namespace) -> Atoms:
         is_cut_short = True
     if len(kept) != kept.maxlen:
         raise InputError(f"{args.file} has no frame {wanted}: it holds {count}")
-    announce(args, kept[0], index=wanted % count, count=count, is_cut_short=is_cut_short)
-    return kept[0]
+    return Found(kept[0], wanted % count, count, is_cut_short)
 
 
-def announce(args: argparse.Namespace, atoms: Atoms, *, index: int, count: int, is_cut_short: bool) -> None:
+def announce(path: Path, atoms: Atoms, *, index: int, count: int | None, is_cut_short: bool) -> None:
     """Say on standard error what has been read.
 
     Args:
-        args: The command's options, which name the file.
+        path: The file.
         atoms: The frame to describe.
         index: Its place in the file.
-        count: How many frames could be read.
+        count: How many frames could be read, if that is known.
         is_cut_short: Whether a frame that cannot be read follows them.
     """
-    place = f"frame {index} of {count}"
+    place = f"frame {index}" if count is None else f"frame {index} of {count}"
     if is_cut_short:
         place += " before one that cannot be read"
-    if count > 1:
+    if count != 1:
         place += " (counted from 0)"
-    print(f"Read {args.file}, {place}: {describe(atoms)}", file=sys.stderr, flush=True)
+    print(f"Read {path}, {place}: {describe(atoms)}", file=sys.stderr, flush=True)
 
 
 def describe(atoms: Atoms) -> str:

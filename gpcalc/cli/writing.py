@@ -111,7 +111,7 @@ def _user_data(frame: Atoms) -> dict[str, Any]:
 def _write_to_trajectory(trajectory: TrajectoryWriter, frame: Atoms) -> None:
     stored = frame.copy()
     stored.info = _user_data(frame)
-    trajectory.write(stored, **frame.calc.results)
+    trajectory.write(stored, **getattr(frame.calc, "results", {}))
 
 
 def _write_to_database(database: Any, frame: Atoms) -> None:

@@ -21,6 +21,7 @@ from gpcalc.distillation.task import Task
 from gpcalc.distillation.timetable import rounds_for
 from gpcalc.domain.elements import check_elements
 from gpcalc.errors import GPCalcWarning, InputError, warn
+from gpcalc.runtime.files import alone
 from gpcalc.students.frames import teacher_of
 from gpcalc.training import job
 
@@ -101,7 +102,7 @@ def distil(
         overwrite=overwrite,
     )
     saved = job.beside(task.path, ".checkpoint.npz")
-    with job.calculator_for(model, calculator) as teacher, job.alone(task.path):
+    with job.calculator_for(model, calculator) as teacher, alone(task.path, "training"):
         identity = task.identity() | {"teacher": teacher_of(teacher.parameters) | {"teacher": None}}
         state = _stored_state(task, saved, identity, overwrite)
         engine = engine_of(teacher)

@@ -8,5 +8,6 @@ variables.py    that step as the arrays of a checkpoint
 pairing.py      the checks of the arguments about a student and its teacher
 tutor.py        Tutor: a run's second model
 watch.py        Watch: keeps the differences between the two, and warns of them
+doubts.py       Doubts: keeps the deviations of a committee, saves uncertain frames, and stops the run
 statistics.py   the displacements and the distribution functions that a run has recorded
 """

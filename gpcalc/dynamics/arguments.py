@@ -2,7 +2,9 @@
 
 import math
 import numbers
+import os
 import secrets
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,6 +85,16 @@ def positive(name: str, value: Any) -> float:
     if not _is_finite_number(value) or value <= 0:
         raise InputError(f"{name} must be a number above 0, but is {value!r}")
     return float(value)
+
+
+def frames_file(name: str, value: Any) -> Path:
+    """Return the absolute path of a file to which frames will be added."""
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} must be the path of a file, but is {value!r:.80}")
+    path = Path(value).expanduser().absolute()
+    if path.suffix.lower() not in (".xyz", ".extxyz") or path.is_dir():
+        raise InputError(f"{name} is written as extended XYZ, so it must be a .xyz or .extxyz file, not {path}")
+    return path
 
 
 def _is_finite_number(value: Any) -> bool:

@@ -15,10 +15,18 @@ from gpcalc.calculator import engine_of, results_kept, store_results
 from gpcalc.dynamics import arguments, pairing
 from gpcalc.dynamics.cast import Cast, calculator_of
 from gpcalc.dynamics.course import Course
-from gpcalc.dynamics.statistics import ForceDifferences, HeatFluxes, MeanSquaredDisplacements, RadialDistributions
+from gpcalc.dynamics.doubts import DeviationLogger, Doubts
+from gpcalc.dynamics.statistics import (
+    ForceDeviations,
+    ForceDifferences,
+    HeatFluxes,
+    MeanSquaredDisplacements,
+    RadialDistributions,
+)
 from gpcalc.dynamics.tutor import Tutor
 from gpcalc.dynamics.variables import from_variables, stored_choices, to_variables
 from gpcalc.errors import InputError
+from gpcalc.motion import deviations
 from gpcalc.motion.integrator import bath_energy
 from gpcalc.pool.jobs.advance import Journey
 from gpcalc.runtime.signals import Interrupts
@@ -64,8 +72,13 @@ class Dynamics(MolecularDynamics):
         difference_limit: By how much the two models' forces on an atom may differ before a warning, in eV/Å. By
             default it is the range that the student's file records.
         failed_frames: An extended XYZ file, to which the frames that exceed that limit are added.
+        uncertain_frames: For a committee: an extended XYZ file, to which the frames that need labels are added.
+        save_above: Those are the frames in which the members' forces on some atom deviate by more, in eV/Å.
+        save_interval: The fewest steps from one of them to the next, since consecutive frames are much the same.
+        stop_above: The deviation in eV/Å above which the run stops with a `DeviationError`.
         trajectory: A file or an ASE trajectory to write frames to, as for ASE's integrators.
-        logfile: A file for ASE's log of the energies, or `"-"` for standard output.
+        logfile: A file for ASE's log of the energies, or `"-"` for standard output. A committee adds its largest
+            deviation.
         loginterval: The steps between those frames and lines.
         append_trajectory: Whether the frames are added to those that the file has.
 
@@ -96,6 +109,10 @@ class Dynamics(MolecularDynamics):
         teacher: Any = None,
         difference_limit: float | None = None,
         failed_frames: str | os.PathLike | None = None,
+        uncertain_frames: str | os.PathLike | None = None,
+        save_above: float | None = None,
+        save_interval: int = 10,
+        stop_above: float | None = None,
         trajectory: Any = None,
         logfile: Any = None,
         loginterval: int = 1,
@@ -121,8 +138,12 @@ class Dynamics(MolecularDynamics):
         self._tutor = Tutor(inner, teacher, check_interval, difference_limit, failed_frames)
         inner_steps = pairing.checked_inner_steps(inner_steps, self._tutor.inner, self._recipe.timestep)
         self._recipe = replace(self._recipe, has_inner=inner is not None, inner_steps=inner_steps)
+        self._doubts = Doubts(uncertain_frames, save_above, save_interval, stop_above)
+        is_committee = False
         if atoms.calc is not None:  # it may also be set later
             calc = calculator_of(atoms)
+            self._doubts.check(calc)
+            is_committee = bool(engine_of(calc).source.members)
             if check_interval:
                 self._tutor.teacher_for(calc)
         Course.starting(atoms, self._recipe, step=0)  # refuses the atoms before any file is replaced
@@ -136,10 +157,12 @@ class Dynamics(MolecularDynamics):
             atoms,
             self._recipe.timestep,
             trajectory=trajectory,
-            logfile=logfile,
+            logfile=None if is_committee else logfile,
             loginterval=loginterval,
             append_trajectory=append_trajectory,
         )
+        if is_committee and logfile:
+            self.attach(self.closelater(DeviationLogger(self, atoms, logfile)), loginterval)
 
     @property
     def ensemble(self) -> str:
@@ -171,6 +194,7 @@ class Dynamics(MolecularDynamics):
 
         Raises:
             ExplosionError: If a step goes wrong. The atoms are left at the step before it.
+            DeviationError: If a committee deviates by more than `stop_above`. The atoms are left at that step.
             InputError: If the atoms cannot be used, or do not fit in memory.
             WorkerError: If a rank raises an exception, or the pool fails again and again with no step in between.
             SystemExit: If the process receives SIGTERM, and has no handler of its own for that.
@@ -282,6 +306,7 @@ class Dynamics(MolecularDynamics):
         if self.watchers:
             journey.on_progress = lambda step, kinetic: self._tell(step + journey.step_offset, kinetic, is_over=False)
         self._tutor.accompany(journey, atoms, course.recipe.timestep)
+        self._doubts.accompany(journey, atoms)
         if self._course is not None and course.point is not self._course.point:
             self._tutor.watch.forget_energies(first_step)
         self._course = course
@@ -378,6 +403,17 @@ class Dynamics(MolecularDynamics):
             )
         return ForceDifferences.from_rows(self._tutor.watch.rows())
 
+    def get_force_deviations(self) -> ForceDeviations:
+        """Return how much a committee's members have disagreed at every step so far.
+
+        Raises:
+            InputError: If no committee has made a step.
+        """
+        rows = self._doubts.rows()
+        if not len(rows):
+            raise InputError("no deviations have been recorded: give GPCalculator a list of models, and run it")
+        return ForceDeviations(rows[:, deviations.STEP].astype(int), rows[:, deviations.LARGEST].copy())
+
     def last_force_differences(self) -> ForceDifferences | None:
         """Return those of the step that the atoms are at, if it has any. This serves the log, and is not public."""
         watch = self._tutor.watch
@@ -421,7 +457,7 @@ class Dynamics(MolecularDynamics):
 
         The arrays are shared, and must not be changed. Their names and shapes change as samples are taken.
         """
-        return to_variables(self._current()) | self._tutor.variables()
+        return to_variables(self._current()) | self._tutor.variables() | self._doubts.variables()
 
     def set_variables(self, variables: Mapping[str, np.ndarray]) -> None:
         """Go on from what `variables` has returned. The atoms and `nsteps` must be as they were then.
@@ -439,5 +475,6 @@ class Dynamics(MolecularDynamics):
         recipe = replace(self._recipe, timestep=float(self.dt), seed=seed, ramp_steps=ramp_steps)
         course = from_variables(variables, self.atoms, recipe)
         self._tutor.set_variables(variables)
+        self._doubts.set_variables(variables)
         self._course = course
         self._recipe = recipe

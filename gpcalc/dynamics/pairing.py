@@ -1,7 +1,6 @@
 """Check the arguments of `Dynamics` that pair a student with a teacher, and fill in what the student's file knows."""
 
 import math
-import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from gpcalc.calculator import GPCalculator, engine_of
 from gpcalc.catalogue.entries import find_entry
 from gpcalc.catalogue.source import ModelSource, resolve_model
 from gpcalc.domain.conventions import ATOMIC_NUMBERS
-from gpcalc.dynamics.arguments import count, positive
+from gpcalc.dynamics.arguments import count, frames_file, positive
 from gpcalc.errors import InputError
 from gpcalc.pool.jobs.inner import InnerModel
 
@@ -81,11 +80,4 @@ def checked_watching(is_compared: bool, difference_limit: Any, failed_frames: An
     if not is_compared and (difference_limit is not None or failed_frames is not None):
         raise InputError("difference_limit and failed_frames need an inner model, or a check_interval above 0")
     limit = None if difference_limit is None else positive("difference_limit", difference_limit)
-    if failed_frames is None:
-        return limit, None
-    if not isinstance(failed_frames, str | os.PathLike):
-        raise InputError(f"failed_frames must be the path of a file, but is {failed_frames!r:.80}")
-    path = Path(failed_frames).expanduser().absolute()
-    if path.suffix.lower() not in (".xyz", ".extxyz") or path.is_dir():
-        raise InputError(f"failed_frames is written as extended XYZ, so it must be a .xyz or .extxyz file, not {path}")
-    return limit, path
+    return limit, None if failed_frames is None else frames_file("failed_frames", failed_frames)

@@ -162,3 +162,17 @@ class ForceDifferences:
         """Copy rows as `motion/differences.py` lays them out."""
         columns = rows.T[[differences.RMS, differences.LARGEST, differences.CONSERVED_ENERGY]]
         return cls(rows[:, differences.STEP].astype(int), *columns)
+
+
+@dataclass(frozen=True)
+class ForceDeviations:
+    """How much the members of a committee have disagreed. Each attribute is `[steps]`.
+
+    Attributes:
+        steps: Every step of the run.
+        largest: The largest deviation on any atom, in eV/Å. An atom's deviation is the root mean square distance of
+            the members' forces from their mean.
+    """
+
+    steps: np.ndarray
+    largest: np.ndarray

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from gpcalc.runs.log import ANGLE_COLUMNS, DIFFERENCE_COLUMNS, LENGTH_COLUMNS, STRESS_COLUMNS
+from gpcalc.runs.log import ANGLE_COLUMNS, DEVIATION_COLUMN, DIFFERENCE_COLUMNS, LENGTH_COLUMNS, STRESS_COLUMNS
 from gpcalc.runs.table import Columns
 
 _MOST_SPEEDS = 100  # the speed is averaged over at most this many stretches of the run
@@ -47,6 +47,7 @@ THERMODYNAMICS = (
 FURTHER = (
     Panel("Conserved energy, eV", {"conserved_eV": None}),
     Panel("Student's force error, eV/Å", dict(zip(DIFFERENCE_COLUMNS, ("RMS", "largest"), strict=True))),
+    Panel("Committee's force deviation, eV/Å", {DEVIATION_COLUMN: "largest"}),
     Panel("Stress, GPa", {name: name.split("_")[1] for name in STRESS_COLUMNS}),
     Panel("Volume, Å³", {"volume_A3": None}, only_if_changing=True),
     Panel("Cell lengths, Å", dict(zip(LENGTH_COLUMNS, "abc", strict=True)), only_if_changing=True),

@@ -39,6 +39,7 @@ from gpcalc.domain.committee import Members
 from gpcalc.domain.lattice import Lattice
 from gpcalc.errors import GPCalcError
 from gpcalc.learning.examples import Example, Values, Weights
+from gpcalc.motion.deviations import Threshold
 from gpcalc.motion.differences import Alarm
 from gpcalc.motion.explosion import Explosion
 from gpcalc.motion.recipe import Recipe
@@ -283,6 +284,7 @@ class Advance:
     wants_progress: bool
     info: dict[str, Any]  # as in Step
     alarm: Alarm | None = None  # it also ends at a step whose two models differ so much
+    thresholds: Sequence[Threshold] = ()  # or whose committee passes one of these
 
 
 @dataclass
@@ -294,6 +296,7 @@ class Reached:
     close_pair: ClosePair | None  # the closest since then
     flux_rows: np.ndarray | None = None  # the samples of the heat flux since then; only from rank 0
     difference_rows: np.ndarray | None = None  # the same for the differences between the outer and the inner forces
+    deviation_rows: np.ndarray | None = None  # the same for the deviations of a committee's forces
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpcalc.domain.committee import FORCE, force_deviations
 from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.partition import emptiest_origin
 from gpcalc.domain.structure import check_density
@@ -54,6 +55,8 @@ class Stepper:
         totals: The results of the last evaluation, until the caller clears them.
         close_pair: The closest implausible pair that this rank has seen, until the caller clears it.
         flux_rows: The samples of the heat flux, until the caller clears them. They are too many to keep here.
+        deviation: The largest of a committee's forces on any rank at the last evaluation, in eV/Å, or else zero.
+        deviation_rows: The step and the deviation of each of a committee's whole steps, until the caller clears them.
         inner: The inner model's part, if the recipe has one.
         evaluations: How many there have been, until the caller clears it.
         rebuilds: The same for the rebuilds after the first.
@@ -71,6 +74,8 @@ class Stepper:
         self.totals: Totals | None = None
         self.close_pair: ClosePair | None = None
         self.flux_rows: list[np.ndarray] = []
+        self.deviation = 0.0
+        self.deviation_rows: list[tuple[int, float]] = []
         self.evaluations = 0
         self.rebuilds = 0
         self._place: Place | None = place
@@ -159,6 +164,8 @@ class Stepper:
             self.flux_rows.append(heat_flux.sample(*measured, self._system, self._bodies, self._company.add_up))
         if self.inner is not None:
             self.inner.record(whole.state, self._system.atoms)
+        if self.totals is not None and self.totals.members is not None:
+            self.deviation_rows.append((whole.state.step, self.deviation))
         self.whole = whole
 
     def _complete(
@@ -179,8 +186,11 @@ class Stepper:
         is_on_top = pair is not None and pair.distance < explosion.ON_TOP
         any_on_top = is_on_top
         granted = wish()
+        if totals.members is not None:
+            self.deviation = float(force_deviations(totals.members[:, :, FORCE]).max(initial=0))
         if self._company.size > 1:
-            reading, balance, (any_on_top, granted) = self._meet(flight, reading, balance, [is_on_top, granted])
+            flags = [is_on_top, granted, self.deviation]
+            reading, balance, (any_on_top, granted, self.deviation) = self._meet(flight, reading, balance, flags)
 
         if any_on_top:
             blamed = [pair.first, pair.second] if pair is not None and is_on_top else []

@@ -14,7 +14,8 @@ from gpcalc.relaxation.goal import Goal, Problem, Relaxed
 from gpcalc.relaxation.lbfgs import InverseHessian
 from gpcalc.relaxation.symmetry import Symmetry
 
-_FIRST_SOFTNESS = 1 / 30  # Å²/eV
+_FIRST_SOFTNESS = 1 / 70  # Å²/eV, which suits the stiffest bonds
+_MOST_GUESSED_SOFTNESS = 1000.0
 _LONGEST_MOVE = 0.2  # Å, of any row in one step
 _HARMLESS_RISE = 1e-3  # eV, with the next; a step that goes further uphill is taken back
 _HARMLESS_RISE_PER_ATOM = 1e-5  # eV, for the rounding of float32
@@ -133,7 +134,7 @@ class Relaxation:
         if base is not None:
             step = point.rows - base.rows
             if not self._inverse_hessian.learn(step.ravel(), (point.gradient - base.gradient).ravel()):
-                self._inverse_hessian.softness *= 2
+                self._inverse_hessian.softness = min(2 * self._inverse_hessian.softness, _MOST_GUESSED_SOFTNESS)
             if point.enthalpy - base.enthalpy > _HARMLESS_RISE + _HARMLESS_RISE_PER_ATOM * len(step):
                 self._longest_move = _longest(step) / 2
                 return base

@@ -6,8 +6,9 @@ import numpy as np
 from ase import Atoms, units
 from ase.md.md import MolecularDynamics
 
+from gpcalc.dynamics.doubts import largest_deviation
 from gpcalc.dynamics.dynamics import Dynamics
-from gpcalc.dynamics.statistics import ForceDifferences
+from gpcalc.dynamics.statistics import ForceDeviations, ForceDifferences
 from gpcalc.motion.recipe import PICOSECOND
 from gpcalc.runs import physics
 from gpcalc.runtime.files import replacing
@@ -30,6 +31,8 @@ FIRST_COLUMNS = (
 )
 COLUMNS = (*FIRST_COLUMNS, "conserved_eV", *STRESS_COLUMNS, *LENGTH_COLUMNS, *ANGLE_COLUMNS, "wall_time_s")
 DIFFERENCE_COLUMNS = ("force_difference_rms_eV_A", "force_difference_max_eV_A")  # only if two models are compared
+DEVIATION_COLUMN = "force_deviation_max_eV_A"  # only for a committee
+OPTIONAL_COLUMNS = (*DIFFERENCE_COLUMNS, DEVIATION_COLUMN)
 
 
 def row_of(dynamics: MolecularDynamics, wall_seconds: float) -> dict[str, float]:
@@ -45,6 +48,9 @@ def row_of(dynamics: MolecularDynamics, wall_seconds: float) -> dict[str, float]
     found = dynamics.last_force_differences() if isinstance(dynamics, Dynamics) else None
     if found is not None:
         row.update(zip(DIFFERENCE_COLUMNS, (found.rms[0], found.largest[0]), strict=True))
+    deviation = largest_deviation(dynamics.atoms)
+    if deviation is not None:
+        row[DEVIATION_COLUMN] = deviation
     return row | quantities_of(dynamics.atoms)
 
 
@@ -52,6 +58,16 @@ def write_differences(path: Path, found: ForceDifferences, timestep: float) -> N
     """Write a table with a row for every comparison of two models, where the log has only some."""
     titles = ["step", "time_ps", *DIFFERENCE_COLUMNS, "conserved_eV"]
     columns = [found.steps, found.steps * timestep / PICOSECOND, found.rms, found.largest, found.conserved_energies]
+    _write_table(path, titles, columns)
+
+
+def write_deviations(path: Path, found: ForceDeviations, timestep: float) -> None:
+    """Write a table with a row for every step of a committee."""
+    columns = [found.steps, found.steps * timestep / PICOSECOND, found.largest]
+    _write_table(path, ["step", "time_ps", DEVIATION_COLUMN], columns)
+
+
+def _write_table(path: Path, titles: list[str], columns: list[np.ndarray]) -> None:
     with replacing(path) as partial:
         np.savetxt(partial, np.column_stack(columns), fmt="%.12g", delimiter=",", header=",".join(titles), comments="")
 

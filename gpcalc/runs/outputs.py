@@ -18,7 +18,7 @@ from ase.md.md import MolecularDynamics
 
 from gpcalc.errors import InputError
 from gpcalc.runs.ase_private import trajectory
-from gpcalc.runs.log import COLUMNS, DIFFERENCE_COLUMNS
+from gpcalc.runs.log import COLUMNS, OPTIONAL_COLUMNS
 from gpcalc.runtime.files import flush_to_disk
 
 Marks = dict[str, Any]
@@ -43,7 +43,7 @@ def write_row(folder: Path, row: dict[str, float]) -> Marks:
     """Append a row to the log, and return the marks that change. A log keeps the columns that its title line has."""
     with (folder / LOG).open("a+") as file:
         if file.tell() == 0:
-            file.write(",".join([*COLUMNS, *(name for name in DIFFERENCE_COLUMNS if name in row)]) + "\n")
+            file.write(",".join([*COLUMNS, *(name for name in OPTIONAL_COLUMNS if name in row)]) + "\n")
         file.seek(0)
         columns = file.readline().strip().split(",")
         cells = [f"{row[name]:.12g}" if name in row else "" for name in columns]

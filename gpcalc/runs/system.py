@@ -49,6 +49,11 @@ def model_of(parameters: Mapping[str, Any]) -> dict[str, Any] | None:
     if "model" not in parameters or "model_sha256" not in parameters:
         return None
     model: dict[str, Any] = {name: parameters.get(name) for name in _OF_THE_MODEL}
-    if os.path.isfile(model["model"]):
-        model["model"] = os.path.abspath(model["model"])  # the next run may start in another directory
-    return model
+    # The next run may start in another directory.
+    names = [os.path.abspath(name) if os.path.isfile(name) else name for name in names_in(model["model"])]
+    return model | {"model": " + ".join(names)}
+
+
+def names_in(model: str) -> list[str]:
+    """Return the names of a committee's members, or else the model's own."""
+    return [model] if os.path.isfile(model) else model.split(" + ")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gpcalc.errors import InputError
-from gpcalc.runs.log import COLUMNS, DIFFERENCE_COLUMNS
+from gpcalc.runs.log import COLUMNS, OPTIONAL_COLUMNS
 from gpcalc.runtime import text
 
 Columns = dict[str, np.ndarray]  # by their names in log.csv; an empty cell is NaN
@@ -22,7 +22,7 @@ _ASE_COLUMNS = {
     "Epot/N[eV]": "potential_eV",
     "Etot/N[eV]": "total_eV",
 }
-_NAMES = {name.lower(): name for name in COLUMNS + DIFFERENCE_COLUMNS}
+_NAMES = {name.lower(): name for name in COLUMNS + OPTIONAL_COLUMNS}
 _NAMES |= {name.lower(): ours for name, ours in _ASE_COLUMNS.items()}
 _TIME = re.compile(r"(?i)\btime_ps\b|time\[ps\]")  # the title line is the first that names the time
 _SEPARATORS = ",;\t|"

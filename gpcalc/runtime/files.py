@@ -5,6 +5,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
+from gpcalc.errors import InputError
+
 
 def flush_to_disk(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
@@ -30,3 +34,18 @@ def replacing(path: Path) -> Iterator[Path]:
             flush_to_disk(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def alone(path: Path, activity: str) -> Iterator[None]:
+    """Keep a second job from writing the same file. Its error says that another process is at this `activity`."""
+    lock = path.with_name(f".{path.name}.lock")
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(lock, timeout=0))
+        except filelock.Timeout:
+            raise InputError(f"another process is {activity} {path}") from None
+        except NotImplementedError:
+            pass  # some cluster file systems have no locks
+        stack.callback(lock.unlink, missing_ok=True)
+        yield

@@ -1,4 +1,4 @@
-"""What fine-tuning and distillation share as long jobs: their calculator, their lock, and their checkpoint's file."""
+"""What fine-tuning and distillation share as long jobs: their calculator, and their checkpoint's file."""
 
 import contextlib
 import json
@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import filelock
 import numpy as np
 
 from gpcalc.calculator import GPCalculator
@@ -32,21 +31,6 @@ def calculator_for(model: Any, options: dict[str, Any]) -> Iterator[GPCalculator
 
 def beside(path: Path, ending: str) -> Path:
     return path.with_name(path.name + ending)
-
-
-@contextlib.contextmanager
-def alone(path: Path) -> Iterator[None]:
-    """Keep a second job from writing the same files."""
-    lock = path.with_name(f".{path.name}.lock")
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(lock, timeout=0))
-        except filelock.Timeout:
-            raise InputError(f"another process is training {path}") from None
-        except NotImplementedError:
-            pass  # some cluster file systems have no locks
-        stack.callback(lock.unlink, missing_ok=True)
-        yield
 
 
 class CheckpointFormat(NamedTuple):

@@ -21,7 +21,7 @@ from gpcalc.pool.engine import Engine
 from gpcalc.pool.jobs import learn
 from gpcalc.protocol.messages import Export
 from gpcalc.runtime.bars import progress_bar
-from gpcalc.runtime.files import replacing
+from gpcalc.runtime.files import alone, replacing
 from gpcalc.runtime.signals import Interrupts, Terminated
 from gpcalc.training import arguments, checkpoint, job, record
 from gpcalc.training.checkpoint import State
@@ -114,7 +114,7 @@ def train(
     loss_weights = arguments.loss_weights(energy_weight, forces_weight, stress_weight)
     seed = count("seed", seed)
 
-    with job.calculator_for(model, calculator) as calc, job.alone(path):
+    with job.calculator_for(model, calculator) as calc, alone(path, "training"):
         if calc.parameters["dispersion"]:
             raise InputError("training takes no dispersion: the model learns the labels as they are")
         keys = Keys(energy_key, forces_key, stress_key)

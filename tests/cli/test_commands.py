@@ -32,7 +32,9 @@ def test_a_bad_frame_is_named_and_the_work_so_far_is_kept(refusal, shared_pool):
     ase.io.write("in.xyz", [bulk("Cu"), Atoms("Am")])
     Path("out.xyz").write_text("precious")
     assert "frame 1 of in.xyz: sevennet-0 does not know the element Am" in refusal("run in.xyz -o out.xyz --overwrite")
-    assert Path("out.xyz").read_text() == "precious" and len(ase.io.read("unfinished-out.xyz", ":")) == 1
+    assert Path("out.xyz").read_text() == "precious"
+    good, bad = ase.io.read("unfinished-out.xyz", ":")
+    assert good.get_potential_energy() < 0 and bad.calc is None and "element Am" in bad.info["error"]
 
 
 def test_run_parses_its_input_once_and_still_counts_its_frames(gpcalc, shared_pool, monkeypatch):

@@ -15,6 +15,7 @@ from gpcalc.domain.layout import Layout
 from gpcalc.domain.structure import Structure, cell_volume, list_briefly
 from gpcalc.errors import ExplosionError
 from gpcalc.motion.balance import Balance
+from gpcalc.motion.deviations import Threshold
 from gpcalc.motion.differences import Alarm
 from gpcalc.motion.explosion import Explosion
 from gpcalc.motion.recipe import Recipe
@@ -47,6 +48,14 @@ class Nesting(NamedTuple):
     on_stop: Callable[[Point, np.ndarray], None]  # gets the point where a request has ended, and each atom's difference
 
 
+class Scrutiny(NamedTuple):
+    """Who hears of the deviations of a committee's forces. The fields are as in `Nesting`."""
+
+    thresholds: Callable[[], Sequence[Threshold]]
+    on_rows: Callable[[np.ndarray], None]
+    on_stop: Callable[[Point], None]  # it may raise
+
+
 class Journey:
     """Takes some atoms from one point to a later step. However that ends, `point` is the latest that is known.
 
@@ -55,6 +64,7 @@ class Journey:
         on_progress: If it is set, it is called about twice a second with a step and its kinetic energy.
         step_offset: What the user's count of the steps is ahead of the point's. Errors add it.
         nesting: It must be set if the recipe has an inner model.
+        scrutiny: It may be set if the model is a committee.
     """
 
     def __init__(
@@ -64,6 +74,7 @@ class Journey:
         self.on_progress: Callable[[int, float], None] | None = None
         self.step_offset = 0
         self.nesting: Nesting | None = None
+        self.scrutiny: Scrutiny | None = None
         self._engine = engine
         self._recipe = recipe
         self._system = system
@@ -108,7 +119,8 @@ class Journey:
         if self._attempts > 1:  # the engine counts failures until an attempt returns, so a long run must return soon
             seconds = min(seconds, _SECONDS_ON_TRIAL)
         alarm = None if self.nesting is None else self.nesting.alarm()
-        request = Advance(last_step, seconds, SAVING, self.on_progress is not None, info, alarm)
+        thresholds = () if self.scrutiny is None else self.scrutiny.thresholds()
+        request = Advance(last_step, seconds, SAVING, self.on_progress is not None, info, alarm, thresholds)
         ranks = len(client.pool.ranks)
         listener = Listener(interrupts, partial(self._hear, [deque() for _ in range(ranks)]))
 
@@ -135,6 +147,9 @@ class Journey:
             lengths = [answer.differences for answer in answers if answer.differences is not None]
             with interrupts.held():  # it may write a frame
                 self.nesting.on_stop(self.point, self.point.layout.to_caller_order(lengths))
+        if self.scrutiny is not None:
+            with interrupts.held():
+                self.scrutiny.on_stop(self.point)
 
     def _fits(self, client: Client) -> bool:
         """Say whether the point's atoms are divided between as many ranks as this pool has."""
@@ -214,6 +229,8 @@ class Journey:
     def _pass_on_rows(self, reports: Sequence[Reached]) -> None:
         if self.nesting is not None and reports and reports[0].difference_rows is not None:
             self.nesting.on_rows(reports[0].difference_rows)
+        if self.scrutiny is not None and reports and reports[0].deviation_rows is not None:
+            self.scrutiny.on_rows(reports[0].deviation_rows)
 
     def _take_last_point(self, answers: Sequence[Advanced]) -> None:
         reports = [answer.reached for answer in answers if answer.reached is not None]

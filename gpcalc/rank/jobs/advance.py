@@ -58,7 +58,8 @@ def run(state: RankState, request: Advance) -> Advanced:
 
 def _make_steps(state: RankState, stepper: Stepper, request: Advance) -> None:
     wishes = _Wishes(state, stepper, request)
-    if stepper.whole is None:
+    is_new = stepper.whole is None  # otherwise the driver has seen this step
+    if is_new:
         stepper.begin(request.info)
     ranks = state.link.size
     granted = _GO_ON
@@ -67,9 +68,12 @@ def _make_steps(state: RankState, stepper: Stepper, request: Advance) -> None:
             break
         if stepper.inner is not None and stepper.inner.is_alarmed:
             break
+        if is_new and any(own.is_passed(whole.state.step, stepper.deviation) for own in request.thresholds):
+            break
         if granted == _SAVE:
             state.driver.send(_reached(state, stepper))
         granted = stepper.step(request.info, wishes.next)
+        is_new = True
         state.meter.tick()
 
 
@@ -132,6 +136,9 @@ def _reached(state: RankState, stepper: Stepper) -> Reached:
         flux_rows=np.array(stepper.flux_rows) if stepper.flux_rows and state.link.rank == 0 else None,
     )
     stepper.flux_rows = []
+    if stepper.deviation_rows and state.link.rank == 0:
+        reached.deviation_rows = np.array(stepper.deviation_rows)
+    stepper.deviation_rows = []
     if stepper.inner is not None:
         if stepper.inner.rows and state.link.rank == 0:
             reached.difference_rows = np.array(stepper.inner.rows)
