@@ -34,6 +34,7 @@ _WITH_FORKED_RANKS = (
     "dynamics",
     "models",
     "released",
+    "screening",
     "students",
     "training",
     "test_plot.py",

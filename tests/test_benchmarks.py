@@ -1,4 +1,4 @@
-"""The benchmarks of derivatives, training and students run, at toy size. Their figures are not judged here."""
+"""The benchmarks of derivatives, training, students and batches run, at toy size. Their figures are not judged here."""
 
 import pytest
 
@@ -29,3 +29,9 @@ def test_students(tmp_path):
     path = write_student(tmp_path / "student.safetensors", size=0.3, timestep_fs=0.25, safe_inner_steps=2)
     output = run("students", "water", path, "--scale", 0.001, "--parts", "speed", "drift", "hot")
     assert len(numbers_in(output, r"(\S+)(?:×| meV| at \d\.\d+ Å|% in height)")) == 7
+
+
+@pytest.mark.slow
+def test_batches():
+    output = run("batches", "--cells", 10, "--relaxed", 3, "--repeats", 2, "--rounds", 1)
+    assert len(numbers_in(output, r"(\S+)× \(rounds")) == 6

@@ -217,3 +217,14 @@ class Repelling(torch.nn.Module):
     def forward(self, graph):
         halves = 3 * (1 - graph.vectors.norm(dim=1) / self.cutoff) ** 4
         return graph.vectors.new_zeros(graph.owned).index_add(0, graph.receivers, halves)
+
+
+class Attracting(torch.nn.Module):
+    """Pairs fall into each other, as they do in a hole of a learned potential."""
+
+    cutoff = 3.0
+    elements = (1,)
+
+    def forward(self, graph):
+        halves = -((self.cutoff - graph.vectors.norm(dim=1)) ** 2) * 10
+        return graph.vectors.new_zeros(graph.owned).index_add(0, graph.receivers, halves)

@@ -34,7 +34,8 @@ _NAMES = ("name", "label", "comment")  # the entries of a frame's info that may 
 
 _BEGINS_A_FORMULA = re.compile(r"\s*[=+\-@'\"＝＋－＠]|[\t\r\n]")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_LOOKS_LIKE_A_VALUE = re.compile(rf"(?i)\s*(?:true|false|#.*|(?=.*\d)(?:[\W\d]|{_MONTH}|[ap]m?|[etz])*+)\s*")
+# A truth value, an error's name, or digits with nothing but signs, months, an exponent or the time of day.
+_LOOKS_LIKE_A_VALUE = re.compile(rf"(?i)\s*(?:true|false|#.*|(?=.*\d)(?:\d\s*(?:[ap]m?\b|[etz])|[\W\d]|{_MONTH})*+)\s*")
 
 
 def as_text(text: str) -> str:

@@ -39,7 +39,7 @@ class Engine:
     def __init__(self, source: ModelSource, settings: Settings) -> None:
         members = len(source.members) or 1
         if isinstance(settings.head, list) and len(settings.head) != members:
-            raise InputError(f"there are {len(settings.head)} heads for {members} models: give one, or one for each")
+            raise InputError(f"there are {len(settings.head)} heads for {members} model(s): give one, or one for each")
         self.source = source
         self.settings = settings
         self._launcher = launcher_for(settings, source.bytes_per_rank)

@@ -38,6 +38,12 @@ RECIPES = {
     "sevennet-named": Recipe(REFERENCES, "make_sevennet.py", ("named", "FOLDER"), python="SEVENN_PYTHON"),
     "sevennet": Recipe(REFERENCES / "sevennet", "make_sevennet.py", ("others", "FOLDER"), python="SEVENN_PYTHON"),
     "mace": Recipe(REFERENCES / "mace", "make_mace.py", python="MACE_PYTHON"),
+    "committee": Recipe(
+        REFERENCES / "committee",
+        "make_committee.py",
+        ("FOLDER", SHARED / "models" / "mace-tutorial"),
+        python="MACE_PYTHON",
+    ),
     "old-mace": Recipe(
         REFERENCES / "old-mace",
         "make_mace.py",

@@ -6,8 +6,10 @@ import importlib
 import inspect
 
 FUNCTIONS_AND_CLASSES = {
-    "gpcalc": "GPCalculator CheckpointedRun Dynamics attach show_progress",
-    "gpcalc.dynamics.statistics": "ForceDifferences HeatFluxes MeanSquaredDisplacements RadialDistributions",
+    "gpcalc": "GPCalculator CheckpointedRun Dynamics attach evaluate relax show_progress",
+    "gpcalc.dynamics.statistics": (
+        "ForceDeviations ForceDifferences HeatFluxes MeanSquaredDisplacements RadialDistributions"
+    ),
     "gpcalc.plot": "conductivity domains overview thermodynamics timings",
     "gpcalc.testing": "check_model",
     "gpcalc.parallel": "Collectives CooperativeExchange Groups Prediction build_graph predict",
@@ -16,7 +18,7 @@ FUNCTIONS_AND_CLASSES = {
 # They serve checkpoints and logs.
 INTERNAL_METHODS = "stops", "setup", "variables", "set_variables", "from_variables", "from_rows"
 INTERNAL_METHODS += ("last_force_differences",)
-ERRORS = "ExplosionError", "GPCalcError", "GPCalcWarning", "InputError", "ModelError", "WorkerError"
+ERRORS = "DeviationError", "ExplosionError", "GPCalcError", "GPCalcWarning", "InputError", "ModelError", "WorkerError"
 
 
 def arguments(function):

@@ -106,7 +106,11 @@ class SweepTables:
                 grain = 2 * _GRAIN if has_sums else _GRAIN
                 return _RECEIVERS_PER_TILE, self._team.split(sweep.rows, grain, longest=LONGEST_RUN)
             case Tiling.EDGES:
-                return _GRAIN, self._team.split(sweep.rows, _GRAIN_OF_EDGES, longest=LONGEST_RUN // 4)
+                parts = [sweep.rows]
+                if self._structure_starts is not None:  # the order of a program's sums depends on where tiles begin
+                    parts = [range(*ends) for ends in itertools.pairwise(self._structure_starts.tolist())]
+                runs = [self._team.split(part, _GRAIN_OF_EDGES, longest=LONGEST_RUN // 4) for part in parts]
+                return _GRAIN, list(itertools.chain.from_iterable(runs))
         return len(sweep.rows), [sweep.rows]
 
     def _runs_of_whole_structures(self, starts: np.ndarray) -> list[range]:

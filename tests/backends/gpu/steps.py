@@ -67,7 +67,7 @@ class Rank:
 
     @property
     def step(self):
-        return self._term.step_for(self._evaluator._shard)
+        return self._term.step_for(self._evaluator.shard)
 
     def evaluate(self, atoms, velocities=None):
         return self._evaluator.evaluate(atoms.positions, atoms.cell.array, {}, velocities)

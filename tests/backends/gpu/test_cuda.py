@@ -6,13 +6,14 @@ import torch
 from ase import Atoms
 from numpy.testing import assert_allclose
 
-from benchmarks.structures import water
+from benchmarks.structures import small_crystals, water
 from examples.transformer import Transformer
-from gpcalc import GPCalculator
+from gpcalc import GPCalculator, evaluate, relax
 from tests.backends.gpu import steps
 from tests.helpers import assert_same, copper, results, sheared
 from tests.models.uma import checkpoints
 from tests.oracles import REFERENCES, SHARED, assert_hessian_matches_forces, assert_matches, needs
+from tests.screening.samples import assert_as_the_calculator
 from tests.toy_models import Exchanges, Toy
 
 pytestmark = [
@@ -44,6 +45,13 @@ def test_uma_against_its_makers(uma_models, case, dtype):
     layout, task = case.split("+")
     with GPCalculator(uma_models / f"{layout}.pt", head=task, device="cuda:0", dtype=dtype) as calc:
         checkpoints.assert_matches(calc, uma_models / f"{case}.traj")
+
+
+def test_batches_against_the_cpu(pooled):
+    calc = pooled(workers=1, device="cuda")
+    structures = small_crystals(100)
+    assert_as_the_calculator(evaluate(calc, structures), structures, pooled(workers=1, device="cpu"), 1e-4)
+    assert all(atoms.info["converged"] for atoms in relax(calc, structures, cell=True))
 
 
 def test_several_tiles_against_the_cpu(pooled):

@@ -7,10 +7,11 @@ from ase import Atoms
 from ase.neighborlist import neighbor_list
 
 from examples.transformer import Transformer
-from gpcalc import GPCalculator, GPCalcWarning
+from gpcalc import GPCalculator, GPCalcWarning, evaluate
 from tests.backends.gpu import pretend, steps
 from tests.helpers import assert_same, output_of, results, start_python
 from tests.oracles import SHARED, needs
+from tests.screening.samples import assert_as_the_calculator
 from tests.toy_models import Toy, dense_toy_results
 
 pytestmark = pytest.mark.slow
@@ -86,6 +87,17 @@ def test_a_plan_on_an_empty_rank_with_no_edges_and_with_many(monkeypatch, tmp_pa
     with GPCalculator(steps.path_of("mace"), workers=2, threads=1, dtype="float64") as calc:
         for atoms, exact in zip(structures, expected, strict=True):
             assert_same(results(atoms, calc), exact, 3e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_batch(monkeypatch, tmp_path, mace_models):
+    structures = [pairs(), Atoms("OH", [(0, 0, 0), (1, 0, 0)]), Atoms("Cu"), pairs()[3:]]
+    arguments = {"model": mace_models / "mpa-0.model", "workers": 1, "dtype": "float64"}
+    with GPCalculator(**arguments, kernels="plain") as plain:
+        pretend.use_in_ranks(monkeypatch, tmp_path)
+        with GPCalculator(**arguments, threads=1) as calc:
+            assert_as_the_calculator(evaluate(calc, structures), structures, plain, 3e-6)
+            assert calc.report().ranks[0].owned == 12
 
 
 @pytest.mark.filterwarnings("error")

@@ -10,7 +10,7 @@ import numpy as np
 from ase import units
 from ase.md.verlet import VelocityVerlet
 
-from benchmarks.structures import heat, silicon
+from benchmarks.structures import heat, silicon, small_crystals
 
 _MARK = "answer: "
 
@@ -38,6 +38,13 @@ def on_the_ranks(calc, kill_at=None):
     return [*atoms.positions.ravel().tolist(), round(float(shells[rdf.distances < 3].sum()), 1)]
 
 
+def in_batches(calc):
+    """Relaxes some small cells, and returns each one's energy as `evaluate` then gives it."""
+    from gpcalc import evaluate, relax
+
+    return [atoms.get_potential_energy() for atoms in evaluate(calc, relax(calc, small_crystals(8), cell=True))]
+
+
 def main(orders):
     import time
     import warnings
@@ -47,7 +54,7 @@ def main(orders):
 
     warnings.simplefilter("always", gpcalc.GPCalcWarning)
     scope = {"gpcalc": gpcalc, "np": np, "os": os, "time": time, "dynamics": dynamics, **vars(oracles)}
-    scope |= {"Toy": toy_models.Toy, "silicon": silicon, "on_the_ranks": on_the_ranks}
+    scope |= {"Toy": toy_models.Toy, "silicon": silicon, "on_the_ranks": on_the_ranks, "in_batches": in_batches}
     with open(orders) as lines:
         for line in lines:
             scope["answer"] = None

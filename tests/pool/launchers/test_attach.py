@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.hosts import Hosts
 from tests.helpers import running, wait_until
-from tests.pool.launchers.job import Script, dynamics, on_the_ranks
+from tests.pool.launchers.job import Script, dynamics, in_batches, on_the_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.hosts]
 
@@ -18,6 +18,7 @@ FIRST_LINES = "import gpcalc", "gpcalc.attach()"
 
 def test_two_hosts_under_torchrun_until_their_link_is_cut(pooled, tmp_path):
     expected = dynamics(pooled(workers=2, dtype="float32"), 100).positions.tolist()
+    expected_in_batches = in_batches(pooled(workers=2, dtype="float32"))
     expected_on_the_ranks = on_the_ranks(pooled(workers=2, dtype="float32"))
     with Hosts(2) as hosts:
 
@@ -36,6 +37,7 @@ def test_two_hosts_under_torchrun_until_their_link_is_cut(pooled, tmp_path):
         assert all(pid in hosts.pids(host) for host, pid in enumerate(pids))
         os.kill(pids[1], signal.SIGKILL)  # a rank, unlike a task, is replaced
         assert script(f"dynamics(calc, 50, atoms); answer = float(abs(atoms.positions - {expected}).max())") < 1e-4
+        assert script("answer = in_batches(calc)") == expected_in_batches
         assert "was killed by SIGKILL" in script.errors
         assert script("answer = on_the_ranks(calc, kill_at=15)") == pytest.approx(expected_on_the_ranks, abs=1e-4)
         assert script.errors.count("was killed by SIGKILL") == 2

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 from benchmarks.hosts import Hosts
-from tests.pool.launchers.job import Script, dynamics, on_the_ranks
+from tests.pool.launchers.job import Script, dynamics, in_batches, on_the_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.hosts]
 pytest.importorskip("ray")  # importing it starts nothing
@@ -21,6 +21,7 @@ def scratch():
 def test_a_cluster_through_a_lost_actor_a_lost_node_and_a_cut_link(pooled, tmp_path, scratch):
     """One story, since a cluster is slow to start. Three nodes have a core each, so one is spare."""
     expected = dynamics(pooled(workers=2, dtype="float32"), 100).positions.tolist()
+    expected_in_batches = in_batches(pooled(workers=2, dtype="float32"))
     expected_on_the_ranks = on_the_ranks(pooled(workers=2, dtype="float32"))
     no_weights = {"GPCALC_CACHE": str(tmp_path / "empty"), "PIP_NO_INDEX": "1"}
     never_notices = {"RAY_health_check_failure_threshold": "1000"}  # so the pool must remember which nodes are gone
@@ -45,6 +46,7 @@ def test_a_cluster_through_a_lost_actor_a_lost_node_and_a_cut_link(pooled, tmp_p
         assert len(occupied()) == 2 and not (tmp_path / "empty" / "models").exists()
 
         assert script("answer = on_the_ranks(calc)") == pytest.approx(expected_on_the_ranks, abs=1e-4)
+        assert script("answer = in_batches(calc)") == expected_in_batches
         script("atoms = dynamics(calc, 30)")
         script("import psutil; psutil.Process(calc.report().ranks[1].pid).parent().kill()")
         script("dynamics(calc, 30, atoms)")
