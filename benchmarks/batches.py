@@ -56,15 +56,26 @@ def time_per_edge(args):
     )
 
 
+def kernel_seconds(calc):
+    """Of all ranks together. It grows when cores slow each other down."""
+    return sum(rank.seconds["kernels"] + rank.seconds["dense"] for rank in calc.report().ranks)
+
+
 def two_ranks(args):
     with (
         GPCalculator(args.model, workers=1, threads=1) as one,
         GPCalculator(args.model, workers=2, threads=1) as two,
     ):
-        for name, job, count in ("evaluate", evaluate, args.cells), ("relax", relaxed, args.relaxed):
+        jobs = ("evaluate", evaluate, args.cells), ("relax", relaxed, args.relaxed), ("relax", relaxed, args.cells)
+        for name, job, count in jobs:
             timers = [partial(seconds_of, job, calc, small_crystals(count)) for calc in (one, two)]
             alternate(1, *timers)
-            print(f"{name}, two ranks against one: {ratio(*alternate(args.rounds, *timers))}")
+            before = np.array([kernel_seconds(one), kernel_seconds(two)])
+            found = ratio(*alternate(args.rounds, *timers))
+            alone, together = [kernel_seconds(one), kernel_seconds(two)] - before
+            print(
+                f"{name}, {count:,} cells, two ranks against one: {found}; the kernels alone {2 * alone / together:.2f}"
+            )
 
 
 def against_peer(args, python, package):
@@ -124,7 +135,7 @@ def band(args):
     """Seven images that are too far apart for one list, each on its own `share()` or all on one calculator."""
     images = [silicon(2) for _ in range(7)]
     for index, image in enumerate(images):
-        image.positions[0] += 0.2 * index
+        image.positions[0, 0] += 0.35 * (index - 3)
     with GPCalculator(args.model, workers=2, threads=1) as calc:
 
         def timer(calcs):

@@ -34,4 +34,4 @@ def test_students(tmp_path):
 @pytest.mark.slow
 def test_batches():
     output = run("batches", "--cells", 10, "--relaxed", 3, "--repeats", 2, "--rounds", 1)
-    assert len(numbers_in(output, r"(\S+)× \(rounds")) == 6
+    assert len(numbers_in(output, r"(\S+)× \(rounds")) == 7

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpcalc.domain.committee import Members
-from gpcalc.domain.structure import Structure
+from gpcalc.domain.structure import Structure, cell_volume
 
 MOST_ATOMS_KEPT_WHOLE = 500  # a larger structure is split in space
 
@@ -90,6 +90,7 @@ class BatchResults:
     forces: np.ndarray  # [atoms, 3], eV/Å
     energy: np.ndarray  # [structures], eV
     virials: np.ndarray  # [structures, 6], eV
+    volumes: list[float]  # Å³; zero if a cell does not span three dimensions
     shortest: np.ndarray  # [structures], Å: the distance of the closest pair, but at most the cutoff
     members: np.ndarray | None = None  # of a committee: [members, atoms, columns], as `committee.py` lays them out
     errors: dict[int, str] = field(default_factory=dict)  # by the structure's place
@@ -103,6 +104,7 @@ class BatchResults:
             forces=np.zeros((atoms, 3)),
             energy=np.zeros(len(batch)),
             virials=np.zeros((len(batch), 6)),
+            volumes=[cell_volume(cell) for cell in batch.cells],
             shortest=np.zeros(len(batch)),
         )
 
@@ -110,10 +112,11 @@ class BatchResults:
         """Return the atoms of one structure."""
         return slice(self.starts[place], self.starts[place + 1])
 
-    def properties(self, place: int, volume: float) -> dict[str, Any]:
+    def properties(self, place: int) -> dict[str, Any]:
         """Return one structure's by ASE's names. They are copies, so that none keeps the whole batch in memory."""
         rows = self.rows(place)
         energy = self.energy.item(place)
+        volume = self.volumes[place]
         found = {
             "energy": energy,
             "free_energy": energy,

@@ -1,12 +1,9 @@
 """Read ahead in the user's structures, and put results on their copies."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ase import Atoms
-from ase.calculators.singlepoint import SinglePointCalculator
-from ase.cell import Cell
 
 from gpcalc.calculator import GPCalculator, engine_of, has_own_results
 from gpcalc.domain.structure import Structure
@@ -14,9 +11,9 @@ from gpcalc.errors import InputError
 from gpcalc.pool import dealing
 from gpcalc.pool.close_pairs import warn_of
 from gpcalc.protocol.messages import ClosePair
+from gpcalc.screening.copies import StoredResults, copy_of
 
 ERROR = "error"  # the entry of `info` that a failed structure has
-_IMMUTABLE = (str, int, float, bool, type(None))
 
 
 class Stream:
@@ -48,7 +45,6 @@ class Stream:
         self._error: Exception | None = None
         self._info_keys: tuple[str, ...] = ()
         self._has_warned = False
-        self._blank_results = SinglePointCalculator(Atoms())
 
     def begin(self) -> None:
         self.limits = self.engine.run(dealing.limits_of)
@@ -64,7 +60,7 @@ class Stream:
                 item = next(self._source)
                 if not isinstance(item, Atoms):
                     raise InputError(f"structure {self._count} is a {type(item).__name__}, and not ASE's Atoms")
-                frame = _copy(item, with_info=True)
+                frame = copy_of(item)
             except StopIteration:
                 self.has_ended = True
             except Exception as error:
@@ -94,42 +90,10 @@ class Stream:
         if isinstance(outcome, str):
             frame.info[ERROR] = outcome
             return frame
-        calc = _shallow_copy(self._blank_results)
-        calc.parameters = type(calc.parameters)()
-        calc.results = outcome
-        calc.atoms = _copy(frame, with_info=False)
-        frame.calc = calc
+        frame.calc = StoredResults(frame, outcome)
         return frame
 
     def warn_once(self, index: int, frame: Atoms, pair: ClosePair) -> None:
         if not self._has_warned:
             self._has_warned = True
             warn_of(pair, frame.numbers, prefix=f"in structure {index}, ")
-
-
-# ASE's own ways to copy atoms and to make a calculator check everything again. For a small structure they would take
-# the driver a quarter of the model's time, while all ranks wait.
-
-
-def _shallow_copy(original: Any) -> Any:
-    twin = object.__new__(type(original))
-    twin.__dict__.update(original.__dict__)
-    return twin
-
-
-def _copy(atoms: Atoms, with_info: bool) -> Atoms:
-    """Do what `Atoms.copy` does."""
-    if type(atoms) is not Atoms:
-        return atoms.copy()
-    twin = _shallow_copy(atoms)
-    twin.calc = None
-    twin.arrays = {name: array.copy() for name, array in atoms.arrays.items()}
-    twin._cellobj = Cell(atoms.cell.array.copy())
-    twin._pbc = atoms.pbc.copy()
-    twin._celldisp = atoms.get_celldisp()
-    twin._constraints = copy.deepcopy(atoms.constraints) if atoms.constraints else []
-    twin.info = {}
-    if with_info:
-        for key, value in atoms.info.items():
-            twin.info[key] = value if type(value) in _IMMUTABLE else copy.deepcopy(value)
-    return twin

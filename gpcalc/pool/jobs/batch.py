@@ -37,7 +37,7 @@ def run(engine: Engine, structures: Sequence[Structure], graph_atoms: int, on_cl
     def take(places: list[int], reply: EvaluatedBatch) -> None:
         results = reply.results
         for index, place in enumerate(places):
-            outcomes[place] = results.errors.get(index) or results.properties(index, structures[place].volume)
+            outcomes[place] = results.errors.get(index) or results.properties(index)
         if reply.close_pair is not None:
             index, pair = reply.close_pair
             close_pairs.append((places[index], pair))

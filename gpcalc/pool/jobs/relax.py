@@ -17,7 +17,7 @@ from gpcalc.protocol.messages import ClosePair, RelaxBatch
 from gpcalc.relaxation.goal import Goal, Problem, Relaxed
 
 _SECONDS = 1.0  # of a request
-_LAST_SECONDS = 0.3  # once nothing is waiting, so that a rank that has finished soon gets some of the others' work
+_LAST_SECONDS = 0.5  # once nothing is waiting, so that a rank that has finished soon gets some of the others' work
 _SECONDS_WITH_EXPERTS = 10.0  # dealing anew may mean merging anew
 
 
@@ -43,7 +43,7 @@ def run(engine: Engine, goal: Goal, tasks: Sequence[Task], graph_atoms: int, mor
         if not chosen:
             return
         hands = _deal(client, chosen)
-        seconds = _SECONDS if more_are_waiting else _LAST_SECONDS
+        seconds = _SECONDS if more_are_waiting or len(hands) == 1 else _LAST_SECONDS
         if client.mixtures:
             seconds = _SECONDS_WITH_EXPERTS
         may_end_early = more_are_waiting and not client.mixtures

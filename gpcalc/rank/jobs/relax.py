@@ -23,11 +23,12 @@ def run(state: RankState, request: RelaxBatch) -> RelaxedBatch:
     affordable = math.inf  # atoms; the last step is cut short, so that all ranks reply together
     while affordable > 0 and crowd.fill():
         started = time.monotonic()
+        is_last = affordable < crowd.atoms
         atoms = crowd.step(affordable)
         now = time.monotonic()
-        affordable = atoms * (deadline - now) / max(now - started, 1e-9)
-        if request.more_are_waiting and crowd.is_running_low():
+        if is_last or (request.more_are_waiting and crowd.is_running_low()):
             break
+        affordable = atoms * (deadline - now) / max(now - started, 1e-9)
     return RelaxedBatch(crowd.hand_back(), crowd.close_pair, batcher.costs)
 
 
@@ -41,11 +42,11 @@ class _Crowd:
         self._waiting = deque(range(len(request.tasks)))
         self._active: dict[int, Relaxation] = {}  # by the task's place
         self._outcomes: list[Relaxed | str | bytes | None] = [None] * len(request.tasks)
-        self._atoms = 0  # of the active ones
+        self.atoms = 0  # of the active ones
 
     def fill(self) -> bool:
         """Let in tasks until they fill a graph, and say whether any is active."""
-        while self._waiting and self._atoms < self._request.most_atoms:
+        while self._waiting and self.atoms < self._request.most_atoms:
             place = self._waiting.popleft()
             task = self._request.tasks[place]
             try:
@@ -54,11 +55,11 @@ class _Crowd:
                 self._outcomes[place] = str(error)
                 continue
             self._active[place] = relaxation
-            self._atoms += len(relaxation.structure.numbers)
+            self.atoms += len(relaxation.structure.numbers)
         return bool(self._active)
 
     def is_running_low(self) -> bool:
-        return not self._waiting and 2 * self._atoms < self._request.most_atoms
+        return not self._waiting and 2 * self.atoms < self._request.most_atoms
 
     def step(self, most_atoms: float) -> int:
         """Evaluate and move the first structures, up to about so many atoms. Return how many atoms that were."""
@@ -79,7 +80,7 @@ class _Crowd:
             found = results.energy.item(index), results.forces[results.rows(index)], results.virials[index]
             try:
                 if relaxation.take(*found, results.shortest.item(index)):
-                    self._finish(place, relaxation.ending(results.properties(index, relaxation.structure.volume)))
+                    self._finish(place, relaxation.ending(results.properties(index)))
                     if close_pair is not None and close_pair[0] == index:
                         self.close_pair = self.close_pair or (place, close_pair[1])
             except GPCalcError as error:
@@ -87,7 +88,7 @@ class _Crowd:
         return atoms
 
     def _finish(self, place: int, outcome: Relaxed | str) -> None:
-        self._atoms -= len(self._active.pop(place).structure.numbers)
+        self.atoms -= len(self._active.pop(place).structure.numbers)
         self._outcomes[place] = outcome
 
     def hand_back(self) -> list[Relaxed | str | bytes | None]:
