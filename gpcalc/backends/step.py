@@ -4,6 +4,7 @@ The plan is written and compiled once for each neighbour list. Its arrays over e
 no size depends on the positions, and a step only copies those in and replays it.
 """
 
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 from gpcalc.backends import chores
 from gpcalc.backends.base import Backend, GraphArrays
 from gpcalc.backends.placement import Placement
-from gpcalc.backends.plan import Array, Buffer, Tiling
+from gpcalc.backends.plan import Array, Buffer, Sweep, Tiling
 from gpcalc.backends.step_lists import StepLists
 from gpcalc.backends.writer import PlanWriter
 from gpcalc.graph.geometry import FORCE_AND_VIRIAL_COLUMNS, Edges
@@ -33,7 +34,6 @@ class PlannedStep:
     Attributes:
         lists: The neighbour list that the plan reads.
         plan: The step as data.
-        nbytes: The size of the plan's buffers.
         replay: Runs the plan on the positions and the cell that `run` has last put in place.
         energies: [owned], eV, in float64. This and the next two are in local order, and each run overwrites them.
         forces_and_virials: [owned, 3 + 6], in float64.
@@ -82,8 +82,15 @@ class PlannedStep:
         self._write_forces(writer, grad_vectors, local_rows)
         self.plan = writer.plan
         placement = Placement(self.plan, results=[])
-        self.nbytes = placement.block_bytes
+        self._block_bytes = placement.block_bytes
         self.replay = backend.compile(self.plan, placement)
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The memory of its buffers, and of the tensors that its actions use."""
+        actions = [action for entry in self.plan.entries if isinstance(entry, Sweep) for action in entry.actions]
+        tensors = {array for action in actions for array in action.all_arrays() if isinstance(array, Tensor)}
+        return self._block_bytes + sum(tensor.nbytes for tensor in tensors)
 
     def take(self, shard: Shard) -> bool:
         """Go on with the lists of a later rebuild, if they fit this plan. Say whether they do."""

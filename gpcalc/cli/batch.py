@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ase import Atoms
 
-from gpcalc.calculator import GPCalculator, engine_of
+from gpcalc.calculator import GPCalculator
 from gpcalc.cli import options, table
 from gpcalc.cli.journal import Journal
 from gpcalc.cli.labels import set_labels_aside, with_results
@@ -38,7 +38,7 @@ class Job(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options that both commands have."""
-    table.add_argument(parser)
+    table.add_arguments(parser)
     meaning = "refuse to start afresh if what a killed job has left does not fit; if it fits, it is used in any case"
     parser.add_argument("--resume", action="store_true", help=meaning)
 
@@ -114,7 +114,7 @@ class Batch:
                 raise InputError(spool.errors[0][1])
             if journal_path is not None:
                 self._open_journal(journal_path, calc, spool)
-            rows = stack.enter_context(table.writing(args.table, with_deviation=bool(engine_of(calc).source.members)))
+            rows = stack.enter_context(table.writing(args, calc))
             known = 0 if self._journal is None else self._journal.count
             bar = stack.enter_context(progress_bar("Frames", "frame", total=spool.count, initial=known, delay=2))
 

@@ -10,7 +10,7 @@ from ase.filters import FrechetCellFilter
 from ase.optimize import FIRE, LBFGS
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 
-from gpcalc.calculator import engine_of, structure_of
+from gpcalc.calculator import structure_of
 from gpcalc.cli import options, table
 from gpcalc.cli.labels import labelled, set_labels_aside
 from gpcalc.cli.structures import announce, find_frame
@@ -56,7 +56,7 @@ def execute(args: argparse.Namespace) -> None:
                 latest.constraints = own_constraints
                 write_structure(args.output, latest)
         latest.info |= {"steps": optimiser.nsteps, "converged": bool(converged)}
-        with table.writing(args.table, with_deviation=bool(engine_of(calc).source.members)) as rows:
+        with table.writing(args, calc) as rows:
             rows.add(args.file, found.place, latest, is_relaxed=True)
     if not converged:
         raise GPCalcError(f"not converged after {args.steps} steps; {args.output} holds the last structure")

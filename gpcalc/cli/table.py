@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import csv
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 from ase import Atoms
 
+from gpcalc.calculator import GPCalculator, engine_of
 from gpcalc.cli import options
 from gpcalc.errors import InputError
 from gpcalc.relaxation import symmetry
@@ -46,9 +48,11 @@ def as_text(text: str) -> str:
     return text
 
 
-def add_argument(parser: argparse.ArgumentParser) -> None:
-    """Declare --table."""
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare --table, and the tolerance of its space groups."""
     parser.add_argument("--table", type=Path, metavar="CSV", help="also write a row for each structure to this file")
+    tolerance = "how far atoms may be from the space group that the table names (default: %(default)s)"
+    parser.add_argument("--symprec", type=options.positive, default=0.05, metavar="Å", help=tolerance)
 
 
 def check(args: argparse.Namespace) -> None:
@@ -63,7 +67,8 @@ def check(args: argparse.Namespace) -> None:
 class Table:
     """With no file, it takes rows and writes nothing."""
 
-    def __init__(self, file: IO[str] | None, with_deviation: bool) -> None:
+    def __init__(self, file: IO[str] | None, with_deviation: bool, tolerance: float) -> None:
+        self._tolerance = tolerance
         self._writer = None
         if file is not None:
             columns = [*_COLUMNS, _DEVIATION] if with_deviation else _COLUMNS
@@ -85,7 +90,7 @@ class Table:
         else:
             row["energy_per_atom_eV"] = _rounded(frame.get_potential_energy() / len(frame))
             row["largest_force_eV_A"] = _rounded(np.linalg.norm(frame.get_forces(), axis=1).max())
-            texts["space_group"] = _space_group(frame)
+            texts["space_group"] = _space_group(frame, self._tolerance)
             if is_relaxed:
                 row |= {"steps": frame.info["steps"], "converged": frame.info["converged"]}
             if _DEVIATION in self._writer.fieldnames:
@@ -99,21 +104,23 @@ class Table:
 
 
 @contextlib.contextmanager
-def writing(path: Path | None, with_deviation: bool) -> Iterator[Table]:
+def writing(args: argparse.Namespace, calc: GPCalculator) -> Iterator[Table]:
     """The file appears when the block ends well. Its byte order mark tells spreadsheets that it is UTF-8."""
-    if path is None:
-        yield Table(None, with_deviation)
+    with_deviation = bool(engine_of(calc).source.members)
+    if args.table is None:
+        yield Table(None, with_deviation, args.symprec)
         return
-    with replacing(path) as partial_file, partial_file.open("w", encoding="utf-8-sig", newline="") as file:
-        yield Table(file, with_deviation)
+    os.environ.setdefault("SPGLIB_WARNING", "OFF")  # it would print each attempt that it gives up
+    with replacing(args.table) as partial_file, partial_file.open("w", encoding="utf-8-sig", newline="") as file:
+        yield Table(file, with_deviation, args.symprec)
 
 
 def _rounded(value: float) -> float:
     return float(f"{value:.10g}")
 
 
-def _space_group(frame: Atoms) -> str:
+def _space_group(frame: Atoms, tolerance: float) -> str:
     if not frame.pbc.all() or len(frame) > symmetry.MOST_ATOMS:
         return ""
-    group = symmetry.find_group(frame.cell.array, frame.positions, frame.numbers, symmetry.TOLERANCE)
+    group = symmetry.find_group(frame.cell.array, frame.positions, frame.numbers, tolerance)
     return "" if group is None else f"{group.international} ({group.number})"

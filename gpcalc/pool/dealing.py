@@ -21,6 +21,7 @@ from gpcalc.protocol.messages import Idle
 _ATOMS_FOR_A_THREAD = 900  # in one graph; more would save no time
 _ATOMS_FOR_A_GPU = 16_000
 _MOST_ATOMS = 16_000
+_GRAPHS_IN_A_REQUEST = 5  # for each rank; with experts, one takes long enough
 _GENEROUS_EDGES = 200  # for each atom, in estimates of memory
 _USUAL_DENSITY = 0.05  # atoms per Å³, where there is no cell to tell
 _MOST_FATAL_STRUCTURES = 3  # in one call; with more, the fault is not the structures'
@@ -32,14 +33,18 @@ class Limits(NamedTuple):
     ranks: int
     graph_atoms: int  # a rank joins structures until they have so many
     whole_atoms: int  # a structure with more is split in space
+    request_atoms: int  # that all ranks together evaluate before they wait for each other
 
 
 def limits_of(client: Client) -> Limits:
-    """Both counts are lower than usual where memory is short."""
+    """The counts are lower than usual where memory is short."""
     ranks = len(client.pool.ranks)
     wished = _ATOMS_FOR_A_GPU if client.ready.gpu else min(_ATOMS_FOR_A_THREAD * client.report.threads, _MOST_ATOMS)
     fitting = client.budget.most_atoms(_GENEROUS_EDGES, ghosts_per_atom=0) // ranks
-    return Limits(ranks, max(min(wished, fitting // 2), 1), max(min(MOST_ATOMS_KEPT_WHOLE, fitting // 2), 1))
+    room = max(fitting // 2, 1)  # a graph that is nearly full may take one more structure
+    graph_atoms = min(wished, room)
+    graphs = 1 if client.mixtures else _GRAPHS_IN_A_REQUEST
+    return Limits(ranks, graph_atoms, min(MOST_ATOMS_KEPT_WHOLE, room), request_atoms=graphs * graph_atoms * ranks)
 
 
 def estimate_work(sizes: np.ndarray, cells: np.ndarray, pbcs: np.ndarray, cutoff: float) -> np.ndarray:

@@ -56,7 +56,7 @@ class Symmetry:
         rotations, firsts = np.unique(group.rotations, axis=0, return_index=True)
         fractional = structure.positions @ np.linalg.inv(basis)
         images = fractional[samples] @ rotations.swapaxes(1, 2) + group.translations[firsts][:, None]
-        met = _nearest_atoms(fractional, images)  # [rotations, primitive atoms]
+        met = _nearest_atoms(fractional, images, np.linalg.norm(basis, axis=1))  # [rotations, primitive atoms]
         self._targets = self._copy_of[met]
 
         exact_basis = basis @ _symmetrising_strain(basis, rotations)
@@ -96,10 +96,10 @@ def _closed_basis(structure: Structure) -> np.ndarray:
     return basis
 
 
-def _nearest_atoms(fractional: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Return the atom that has an image nearest to each of [..., 3] points."""
-    wrapped = fractional % 1 % 1  # the first may round up to 1
-    _, nearest = cKDTree(wrapped, boxsize=1).query(points)
+def _nearest_atoms(fractional: np.ndarray, points: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Return the atom that has an image nearest to each of [..., 3] points, in a cell with these lengths."""
+    wrapped = fractional % 1 * lengths % lengths  # the first remainder may round up to 1
+    _, nearest = cKDTree(wrapped, boxsize=lengths).query(points * lengths)
     return np.asarray(nearest)
 
 

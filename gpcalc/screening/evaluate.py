@@ -11,8 +11,6 @@ from gpcalc.pool.planner import Planner
 from gpcalc.protocol.messages import ClosePair
 from gpcalc.screening.stream import Stream
 
-_GRAPHS_AT_ONCE = 5  # for each rank; the ranks wait for each other only after so many
-
 
 def evaluate(calc: GPCalculator, structures: Iterable[Atoms]) -> Iterator[Atoms]:
     """Compute the energy, forces and stress of many structures, far faster than a loop over small ones would.
@@ -42,9 +40,8 @@ def evaluate(calc: GPCalculator, structures: Iterable[Atoms]) -> Iterator[Atoms]
 
 def _evaluated(stream: Stream) -> Iterator[Atoms]:
     stream.begin()
-    limits = stream.limits
     planner = Planner(stream.engine.settings)  # the large frames of a trajectory can then share their lists
-    while frames := dict(stream.read(_GRAPHS_AT_ONCE * limits.graph_atoms * limits.ranks)):
+    while frames := dict(stream.read(stream.limits.request_atoms)):
         outcomes = _small_outcomes(stream, frames)
         for index, frame in frames.items():
             outcome = outcomes.pop(index, None) or _large_outcome(stream, planner, frame)

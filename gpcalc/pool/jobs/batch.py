@@ -52,13 +52,12 @@ def run(engine: Engine, structures: Sequence[Structure], graph_atoms: int, on_cl
 
 def _deal(client: Client, structures: list[Structure]) -> tuple[list[list[int]], list[Batch | None], dict[int, str]]:
     """Return the places of each rank's structures, each rank's batch, and the errors of some other structures."""
-    everything = Batch.of(structures)
-    errors: dict[int, str] = {}
     if client.mixtures:
         hands, errors = dealing.deal_by_system(client, structures)
-    else:
-        work = dealing.estimate_work(everything.sizes, everything.cells, everything.pbcs, client.ready.cutoff)
-        middles = np.cumsum(work) - work / 2
-        cuts = np.searchsorted(middles, np.linspace(0, work.sum(), len(client.pool.ranks) + 1)).tolist()
-        hands = [list(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
-    return hands, [everything.take(np.array(hand)) if hand else None for hand in hands], errors
+        return hands, [Batch.of([structures[place] for place in hand]) if hand else None for hand in hands], errors
+    everything = Batch.of(structures)
+    work = dealing.estimate_work(everything.sizes, everything.cells, everything.pbcs, client.ready.cutoff)
+    middles = np.cumsum(work) - work / 2
+    cuts = np.searchsorted(middles, np.linspace(0, work.sum(), len(client.pool.ranks) + 1)).tolist()
+    hands = [list(range(start, stop)) for start, stop in itertools.pairwise(cuts)]
+    return hands, [everything.take(np.array(hand)) if hand else None for hand in hands], {}
