@@ -20,6 +20,8 @@ nav:
   - Using gpcalc:
       - calculator.md
       - dynamics.md
+      - batches.md
+      - committees.md
       - students.md
       - fine-tuning.md
       - heat.md

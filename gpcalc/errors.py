@@ -55,6 +55,15 @@ class GPCalcWarning(UserWarning):
     """
 
 
+def briefly(error: Exception) -> str:
+    """Return at most two lines: an error's first, and its last, which is the cause if it quotes a rank's traceback."""
+    without_log = str(error).partition("The end of its log:")[0].removesuffix("Its log is empty.").strip()
+    lines = (without_log or repr(error)).splitlines()
+    if len(lines) == 1:
+        return lines[0]
+    return f"{lines[0]}\n{lines[-1]}"
+
+
 def warn(text: str) -> None:
     """Give a `GPCalcWarning` that points at the user's line, however deep in gpcalc or ASE the call came from."""
     frame = sys._getframe()

@@ -17,10 +17,11 @@ import pytest
 import torch
 from ase import Atoms, units
 from ase.build import bulk
+from ase.filters import FrechetCellFilter
 from ase.io import read
 from ase.lattice.hexagonal import Graphite
 from ase.neighborlist import neighbor_list
-from ase.optimize import BFGS
+from ase.optimize import BFGS, LBFGS
 from ase.stress import voigt_6_to_full_3x3_strain
 from nbclient import NotebookClient
 
@@ -319,6 +320,24 @@ def test_notebook_7_student(run_notebook, monkeypatch):
     assert "The student is good" in committed and numbers_in(committed, r"force error: (\d\S+) meV")[0] < 30
 
 
+def test_notebook_8_screening(run_notebook, pooled):
+    """The ordered alloy of equal parts is the lowest, and ASE's optimiser finds the same formation energy for it."""
+    printed, (formula, lowest) = run_notebook(
+        "8-screening",
+        "[relaxed[formation.argmin()].get_chemical_formula(empirical=True), formation.min()]",
+        {"candidates(600)": "candidates(40)"},
+    )
+    assert formula == "AuCu" and "45 of 45 converged" in printed
+    energies = {}
+    for name in "Cu4", "Au4", "Cu2Au2":
+        atoms = bulk("Cu", a=3.9, cubic=True)
+        atoms.symbols = name
+        atoms.calc = pooled(workers=1)
+        LBFGS(FrechetCellFilter(atoms), logfile=None).run(fmax=0.002)
+        energies[name] = 1000 * atoms.get_potential_energy() / 4
+    assert lowest == pytest.approx(energies["Cu2Au2"] - (energies["Cu4"] + energies["Au4"]) / 2, abs=0.1)
+
+
 def run_the_first_code_on(page):
     """The numbers that the page's first block of Python prints."""
     code, *_ = re.findall(r"(?s)```python\n(.*?)```", (CHECKOUT / page).read_text())
@@ -336,6 +355,13 @@ def test_the_first_code_gives_the_energy_of_silicon(page):
 def test_the_code_on_dynamics_gives_the_bond_length_of_silicon():
     (distance,) = run_the_first_code_on("docs/dynamics.md")
     assert distance == pytest.approx(5.43 * np.sqrt(3) / 4, abs=0.04)
+
+
+@pytest.mark.slow
+def test_the_code_on_batches_relaxes_silicon_to_its_minimum():
+    """The stored energy is at the measured lattice constant, which is within 1% of the model's."""
+    diamond, face_centred, _ = run_the_first_code_on("docs/batches.md")
+    assert -0.005 < diamond - makers_value("silicon, eV per atom") < 0 < face_centred - diamond
 
 
 @pytest.mark.slow

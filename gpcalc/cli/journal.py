@@ -63,8 +63,12 @@ class Journal:
         with self.path.open("rb") as file:
             first_line = file.readline()
             header = _whole_line(first_line)
-            if header is None:
+            if header is None and not first_line.endswith(b"\n"):
                 return None
+            if header is None or header.get("format") != FORMAT["format"]:
+                raise InputError(f"{self.path} is not a journal of gpcalc's: move it, or choose another output")
+            if header.get("version") != FORMAT["version"]:
+                raise InputError(f"{self.path} is version {header.get('version')} of its format: upgrade gpcalc")
             changed = [name for name, value in self._header.items() if header.get(name) != value]
             if changed:
                 return f"is from a job that differs in its {changed[0].replace('_', ' ')}"

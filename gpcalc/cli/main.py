@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from threadpoolctl import threadpool_limits
 
 from gpcalc.cli import bench, distil, doctor, evaluate, md, models, plot, relax, train
-from gpcalc.errors import GPCalcError
+from gpcalc.errors import GPCalcError, briefly
 from gpcalc.pool.launchers.attached import attach
 
 # The docstring of a command's module is its line in --help.
@@ -52,15 +52,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _briefly(error: Exception) -> str:
-    """Return at most two lines: an error's first, and its last, which is the cause if it quotes a rank's traceback."""
+def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    without_log = str(error).partition("The end of its log:")[0].removesuffix("Its log is empty.").strip()
-    lines = (without_log or repr(error)).splitlines()
-    if len(lines) == 1:
-        return lines[0]
-    return f"{lines[0]}\n{lines[-1]}"
+    return briefly(error)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -82,7 +77,7 @@ def main(arguments: list[str] | None = None) -> None:
             with threadpool_limits(1, user_api="blas"):
                 args.execute(args)
         except (GPCalcError, OSError) as error:
-            sys.exit(f"gpcalc: {_briefly(error)}")
+            sys.exit(f"gpcalc: {_message(error)}")
         except KeyboardInterrupt:
             print("gpcalc: interrupted", file=sys.stderr)
             sys.exit(_STATUS_AFTER_CTRL_C)

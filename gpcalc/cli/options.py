@@ -75,6 +75,8 @@ def add_calculator(parser: argparse.ArgumentParser) -> None:
 def calculator(args: argparse.Namespace, **changes: Any) -> GPCalculator:
     """Return the calculator that the options describe. Keyword arguments take the place of options."""
     given = {name: getattr(args, name) for name in PHYSICS + _MACHINE} | changes
+    if isinstance(given["head"], list) and not isinstance(given["model"], list):
+        given["head"] = given["head"][-1]  # for one model the last counts, as with any other option
     return GPCalculator(**{name: value for name, value in given.items() if value is not None})
 
 

@@ -8,6 +8,8 @@ import itertools
 import re
 from collections.abc import Iterator
 
+from ase.io.extxyz import key_val_str_to_dict
+
 from gpcalc.errors import InputError, warn
 from gpcalc.formats.elements import GivenElements, symbol
 
@@ -17,6 +19,9 @@ _COLUMNS = {name.lower(): name for name in ("species", "pos", "move_mask", "mass
 
 # Quoted text is matched as a whole, so that nothing inside it is taken for a key.
 _QUOTED_OR_KEY = re.compile(r'"(?:\\.|[^"\\])*"|(?<![^\s,;])(?P<key>\w+)(?=\s*=)')
+_QUOTED_OR_NAME = re.compile(
+    r'"(?:\\.|[^"\\])*"|(?<!\S)(?P<key>name|label|comment)\s*=\s*(?P<text>"[\w.,+ -]+"|[\w.,+-]+(?!\S))'
+)
 _PROPERTIES = re.compile(r"(?<!\S)Properties\s*=\s*\"?([^\s\"]+)")
 _LATTICE = re.compile(r"(?<!\S)Lattice\s*=")
 _CELL_IN_WORDS = re.compile(r"(?i)\b(cell|lattice|box)\b\W.*\d\.\d")
@@ -70,6 +75,7 @@ def _tidy_comment(comment: str, rows: list[str]) -> str:
     elif comment:
         escaped = comment.replace("\\", "\\\\").replace('"', '\\"')
         comment = f'comment="{escaped}"'
+    comment = _QUOTED_OR_NAME.sub(_kept_as_text, comment)
     if not _LATTICE.search(comment) and _CELL_IN_WORDS.search(comment):
         warn('a comment line speaks of a cell, but only Lattice="ax ay az bx by bz cx cy cz" is read as one')
 
@@ -83,6 +89,16 @@ def _in_ases_spelling(found: re.Match[str]) -> str:
     """Return a match of `_QUOTED_OR_KEY`, respelled if it is a key that ASE knows."""
     key = found["key"] or ""
     return _KEYS.get(key.lower(), found[0])
+
+
+def _kept_as_text(found: re.Match[str]) -> str:
+    """Return a match of `_QUOTED_OR_NAME`. If ASE would turn the name 007 into 7, or F into False, it gets JSON."""
+    if not found["key"]:
+        return found[0]
+    text = found["text"].strip('"')
+    if str(key_val_str_to_dict(found[0])[found["key"]]) == text:
+        return found[0]
+    return f"{found['key']}='_JSON \"{text}\"'"
 
 
 def _tidy_properties(properties: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from gpcalc.domain.batch import MOST_ATOMS_KEPT_WHOLE
 from gpcalc.domain.elements import check_elements
 from gpcalc.domain.structure import Structure
-from gpcalc.errors import InputError, WorkerError
+from gpcalc.errors import InputError, WorkerError, briefly
 from gpcalc.motion.balance import EDGES_PER_ATOM
 from gpcalc.pool.client import Client
 from gpcalc.pool.engine import Engine
@@ -24,7 +24,7 @@ _MOST_ATOMS = 16_000
 _GRAPHS_IN_A_REQUEST = 5  # for each rank; with experts, one takes long enough
 _GENEROUS_EDGES = 200  # for each atom, in estimates of memory
 _USUAL_DENSITY = 0.05  # atoms per Å³, where there is no cell to tell
-_MOST_FATAL_STRUCTURES = 3  # in one call; with more, the fault is not the structures'
+_MOST_FATAL_STRUCTURES = 2  # in a row; with more, the fault is not the structures'
 
 
 class Limits(NamedTuple):
@@ -105,6 +105,30 @@ def ask(client: Client, requests: Sequence[object | None]) -> list[Any]:
     return [reply.body for reply in replies]
 
 
+class Blame:
+    """Takes a structure on which pool after pool has failed for the cause, unless too many have been taken."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._count = 0
+
+    def error_for(self, failure: WorkerError) -> str:
+        """Return the structure's error.
+
+        Raises:
+            WorkerError: If no pool can be started, or this is not the first or the second such structure.
+        """
+        self._engine.start()
+        self._count += 1
+        if self._count > _MOST_FATAL_STRUCTURES:
+            raise failure
+        return briefly(failure).replace("\n", " ")
+
+    def forget(self) -> None:
+        """Start the count again, since the pool has shown that it works."""
+        self._count = 0
+
+
 def run_isolating(engine: Engine, places: list[int], attempt: Callable[[Client, list[int]], None]) -> dict[int, str]:
     """Call `attempt` as `Engine.run` would. If pool after pool fails, find the structure to blame by halving.
 
@@ -112,22 +136,22 @@ def run_isolating(engine: Engine, places: list[int], attempt: Callable[[Client, 
         The error of each such structure, by its place.
 
     Raises:
-        WorkerError: If no pool can be started, or several structures end theirs.
+        WorkerError: If no pool can be started, or three structures in a row end theirs.
     """
     errors: dict[int, str] = {}
+    blame = Blame(engine)
 
     def run(some: list[int]) -> None:
         try:
             engine.run(lambda client: attempt(client, some))
-        except WorkerError as error:
-            engine.start()
-            if len(some) > 1:
-                run(some[: len(some) // 2])
-                run(some[len(some) // 2 :])
+            blame.forget()
+        except WorkerError as failure:
+            if len(some) == 1:
+                errors[some[0]] = blame.error_for(failure)
                 return
-            errors[some[0]] = str(error).splitlines()[0]
-            if len(errors) >= _MOST_FATAL_STRUCTURES:
-                raise
+            engine.start()
+            run(some[: len(some) // 2])
+            run(some[len(some) // 2 :])
 
     run(places)
     return errors

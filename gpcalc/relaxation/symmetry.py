@@ -5,8 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import spglib
-from scipy.spatial import cKDTree
 
 from gpcalc.domain.lattice import Lattice
 from gpcalc.domain.structure import Structure
@@ -18,6 +16,8 @@ MOST_ATOMS = 2000  # spglib's time grows with their square
 
 def find_group(cell: np.ndarray, positions: np.ndarray, kinds: np.ndarray, tolerance: float) -> Any:
     """Return spglib's dataset, or None if it finds none, as with atoms that nearly coincide."""
+    import spglib  # most ranks and commands never need it
+
     crystal: Any = cell, positions @ np.linalg.inv(cell), kinds
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # spglib is changing from returning None to raising
@@ -98,6 +98,8 @@ def _closed_basis(structure: Structure) -> np.ndarray:
 
 def _nearest_atoms(fractional: np.ndarray, points: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Return the atom that has an image nearest to each of [..., 3] points, in a cell with these lengths."""
+    from scipy.spatial import cKDTree  # slow to import
+
     wrapped = fractional % 1 * lengths % lengths  # the first remainder may round up to 1
     _, nearest = cKDTree(wrapped, boxsize=lengths).query(points * lengths)
     return np.asarray(nearest)

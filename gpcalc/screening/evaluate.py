@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from ase import Atoms
 
 from gpcalc.calculator import GPCalculator
-from gpcalc.errors import InputError, ModelError
+from gpcalc.errors import InputError, ModelError, WorkerError
 from gpcalc.pool.jobs import batch, step
 from gpcalc.pool.planner import Planner
 from gpcalc.protocol.messages import ClosePair
@@ -65,4 +65,6 @@ def _large_outcome(stream: Stream, planner: Planner, frame: Atoms) -> batch.Outc
         evaluation = step.run(stream.engine, planner, stream.structure_of(frame))
     except (InputError, ModelError) as error:
         return str(error)
+    except WorkerError as failure:
+        return stream.blame.error_for(failure)
     return evaluation.standard_results() | {"energies": evaluation.energies()}

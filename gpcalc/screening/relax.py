@@ -11,7 +11,7 @@ from ase.constraints import FixAtoms, FixCartesian, FixSymmetry
 
 from gpcalc.calculator import GPCalculator
 from gpcalc.dynamics import arguments
-from gpcalc.errors import ExplosionError, InputError, ModelError
+from gpcalc.errors import ExplosionError, InputError, ModelError, WorkerError
 from gpcalc.pool.jobs import relax as relax_job
 from gpcalc.pool.jobs import step
 from gpcalc.pool.jobs.relax import Task
@@ -146,6 +146,8 @@ def _relax_in_space(stream: Stream, problem: Problem, goal: Goal) -> Relaxed | s
                 return relaxation.ending(results | {"energies": evaluation.energies()})
     except (InputError, ModelError, ExplosionError) as error:
         return relaxation.failure(error)
+    except WorkerError as failure:
+        return stream.blame.error_for(failure)
 
 
 def _finished(stream: Stream, frame: Atoms, outcome: Relaxed | str) -> Atoms:

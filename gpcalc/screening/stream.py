@@ -22,6 +22,7 @@ class Stream:
     Attributes:
         engine: The calculator's, as it was at the call.
         limits: How much its pool takes at once. `begin` sets them.
+        blame: For large structures that end the pool.
         has_ended: Whether all structures have been read.
 
     Raises:
@@ -39,6 +40,7 @@ class Stream:
             kind = type(structures).__name__
             raise InputError(f"structures must be a list or another iterable of ASE's Atoms, but is of type {kind}")
         self.engine = engine_of(calc)
+        self.blame = dealing.Blame(self.engine)
         self.has_ended = False
         self._source = iter(structures)
         self._count = 0
@@ -90,6 +92,7 @@ class Stream:
         if isinstance(outcome, str):
             frame.info[ERROR] = outcome
             return frame
+        self.blame.forget()
         frame.calc = StoredResults(frame, outcome)
         return frame
 

@@ -124,6 +124,15 @@ def test_other_text_is_left_alone(text):
     assert as_text(text) == text
 
 
+def test_a_name_that_looks_like_a_number_reaches_the_table_as_it_was_written(gpcalc, shared_pool):
+    comments = ["name=007", 'note="name=1e3" label="1e5"', "name=F", "0042", 'name = "1, 2"', "label=3"]
+    Path("in.xyz").write_text("".join(f"1\n{comment}\nCu 0 0 0\n" for comment in comments))
+    gpcalc("run in.xyz -o out.traj --table out.csv")
+    assert [row["name"] for row in rows_of("out.csv")] == ["'007", "'1e5", "F", "'0042", "'1, 2", "'3"]
+    frames = ase.io.read("out.traj", ":")
+    assert (frames[0].info["name"], frames[1].info["note"], frames[5].info["label"]) == ("007", "name=1e3", 3)
+
+
 @pytest.fixture
 def interrupted(gpcalc, shared_pool, monkeypatch):
     """`interrupted(line)` gets Ctrl-C after three frames."""
@@ -179,6 +188,16 @@ def test_a_journal_is_used_only_as_far_as_it_fits(gpcalc, refusal, interrupted):
     assert Path("out.xyz").read_text() == Path("afresh.xyz").read_text()
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("my notes\n", "is not a journal"), ('{"format": "gpcalc journal", "version": 2}\n', "upgrade")],
+)
+def test_a_journal_that_is_not_understood_is_left_alone(refusal, shared_pool, text, message):
+    bulk("Si").write("in.xyz")
+    Path("out.xyz.journal").write_text(text)
+    assert message in refusal("run in.xyz -o out.xyz") and Path("out.xyz.journal").read_text() == text
+
+
 @pytest.mark.slow
 def test_after_a_real_kill(gpcalc):
     ase.io.write("in.xyz", small_crystals(700))
@@ -205,7 +224,7 @@ def test_after_a_real_kill(gpcalc):
         ("relax in.xyz --all --frame 0 -o out.xyz", "--frame cannot choose"),
         ("relax in.xyz --all --optimizer fire -o out.xyz", "only one structure"),
         ("relax in.xyz --resume -o out.xyz", "--resume needs --all"),
-        ("run in.xyz -o out.xyz --head a --head b", "2 heads for 1 model"),
+        ("run in.xyz -o out.xyz -m 7net-0 -m 7net-0 --head a --head b --head c", "3 heads for 2 model"),
         ("md in.xyz -o run --steps 1 --ensemble nve --stop-above 1", "need a committee"),
         ("md in.xyz -o run --steps 1 --ensemble nve --save-above 1", "need each other"),
     ],

@@ -172,6 +172,14 @@ def test_a_structure_that_always_ends_its_rank_is_singled_out_unless_many_do():
             list(evaluate(calc, [structures[2]] * 3))
 
 
+def test_a_large_structure_on_which_the_model_raises_does_not_end_the_others():
+    large = copper(6)
+    large.info["do"] = ("fail",)
+    with GPCalculator(Toy(), workers=1, threads=1) as calc:
+        failed, other = evaluate(calc, [large, bulk("Cu")])
+    assert "KeyError: 'no such layer'" in failed.info["error"] and other.calc is not None
+
+
 def test_an_endless_input_is_read_only_a_little_ahead_and_nothing_is_kept(pooled):
     read = itertools.count()
     atoms = Atoms("Cu50", 9.0 * np.indices((2, 5, 5)).reshape(3, -1).T)
