@@ -320,6 +320,7 @@ def test_notebook_7_student(run_notebook, monkeypatch):
     assert "The student is good" in committed and numbers_in(committed, r"force error: (\d\S+) meV")[0] < 30
 
 
+@pytest.mark.slow
 def test_notebook_8_screening(run_notebook, pooled):
     """The ordered alloy of equal parts is the lowest, and ASE's optimiser finds the same formation energy for it."""
     printed, (formula, lowest) = run_notebook(

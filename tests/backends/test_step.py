@@ -131,13 +131,13 @@ def test_a_plan_is_kept_across_rebuilds_only_while_it_fits_and_changes_no_bit():
     evaluator.evaluate(atoms.positions, atoms.cell.array, {})
 
     def is_kept_after(change):
-        before = evaluator.terms[0].step_for(evaluator._shard)
+        before = evaluator.terms[0].step_for(evaluator.shard)
         change()
         rebuild(evaluator, atoms)
         fresh = evaluator_of(model, atoms, planned=True)
         found, expected = (each.evaluate(atoms.positions, atoms.cell.array, {}) for each in (evaluator, fresh))
         assert np.array_equal(found.forces, expected.forces) and np.array_equal(found.energies, expected.energies)
-        return evaluator.terms[0].step_for(evaluator._shard) is before
+        return evaluator.terms[0].step_for(evaluator.shard) is before
 
     assert is_kept_after(lambda: atoms.rattle(0.1))
     assert is_kept_after(lambda: atoms.set_cell(1.3 * atoms.cell.array, scale_atoms=True))

@@ -121,11 +121,13 @@ def test_ranks_are_balanced_by_edges_after_one_step(pooled):
     calc = pooled(Toy, workers=2, dtype="float64")
     calc.get_forces(atoms)
     assert calc.report().imbalance == 2
-    calc.share().get_forces(atoms)
+    calc.reset()
+    calc.get_forces(atoms)
     balanced = calc.report()
     first, second = (rank.edges + 16 * rank.owned for rank in balanced.ranks)  # an atom costs as much as 16 edges
     assert first == pytest.approx(second, rel=0.01)
-    calc.share().get_forces(atoms)
+    calc.reset()
+    calc.get_forces(atoms)
     assert calc.report().rebuilds == balanced.rebuilds
 
 

@@ -237,6 +237,7 @@ def test_refusals(refusal, line, message):
     assert {path.name for path in Path().iterdir()} == {"in.xyz", "there.csv"}
 
 
+@pytest.mark.slow
 def test_a_committee_on_the_command_line(gpcalc, refusal, pooled):
     atoms = molecule("H2O", cell=[6, 6, 6], pbc=True)
     atoms.write("in.xyz")

@@ -55,7 +55,7 @@ def drip(connection):
 def test_a_caller_gives_up_on_a_silent_or_slow_listener(listener, threads, behave):
     def serve():
         connection, _ = listener.accept()
-        connection.sendall(b"\0\0\0\x08gpcalc 2")
+        connection.sendall(b"\0\0\0\x08gpcalc 3")
         behave(connection)
 
     threads.submit(serve)
@@ -92,7 +92,7 @@ def test_a_connection_outlasts_the_handshakes_deadline(listener, threads):
         b"SSH-2.0-OpenSSH\r\n",
         b"gpcalc 1" + bytes(16),  # the released version
         b"\0\0\0\x08gpcalc 3",
-        b"\0\0\0\x08gpcalc 2\0\0\0\x05hello",  # no challenge follows the greeting
+        b"\0\0\0\x08gpcalc 3\0\0\0\x05hello",  # no challenge follows the greeting
     ],
 )
 def test_a_caller_tells_a_foreign_listener_nothing(listener, threads, speech):
