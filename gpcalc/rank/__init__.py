@@ -9,7 +9,8 @@ A request from the driver passes through these, from the outside in:
     evaluator.py     Evaluator: adds up a list of terms over one graph
     terms.py         Term, a part of the energy: ModelTerm for a model, and D3Term for dispersion
     planned_term.py  PlannedTerm: a built-in network, whose steps replay a plan
-    committee_term.py  CommitteeTerm: the mean of several models
+    committee_term.py
+                     CommitteeTerm: the mean of several models
     plans.py         Plans: keeps a network's plan for each neighbour list
     differences.py   ForceDifferences: Hessian products on the fused kernels
     plain_flux.py    the heat flux under autograd

@@ -99,7 +99,6 @@ def test_the_way_depends_neither_on_the_batch_nor_on_how_the_work_is_cut_up(pool
 
     # Every request is one step long, and a graph holds two or three structures.
     monkeypatch.setattr(relax_job, "_SECONDS", 0)
-    monkeypatch.setattr(relax_job, "_LAST_SECONDS", 0)
     monkeypatch.setattr("gpcalc.pool.dealing._ATOMS_FOR_A_THREAD", 12)
     calc = pooled(workers=2)
     before = calc.report().steps

@@ -16,8 +16,7 @@ from gpcalc.pool.engine import Engine
 from gpcalc.protocol.messages import ClosePair, RelaxBatch
 from gpcalc.relaxation.goal import Goal, Problem, Relaxed
 
-_SECONDS = 1.0  # of a request
-_LAST_SECONDS = 0.5  # once nothing is waiting, so that a rank that has finished soon gets some of the others' work
+_SECONDS = 2.0  # of a request; with shorter ones, handing back costs more than dealing anew gains
 _SECONDS_WITH_EXPERTS = 10.0  # dealing anew may mean merging anew
 
 
@@ -43,9 +42,7 @@ def run(engine: Engine, goal: Goal, tasks: Sequence[Task], graph_atoms: int, mor
         if not chosen:
             return
         hands = _deal(client, chosen)
-        seconds = _SECONDS if more_are_waiting or len(hands) == 1 else _LAST_SECONDS
-        if client.mixtures:
-            seconds = _SECONDS_WITH_EXPERTS
+        seconds = _SECONDS_WITH_EXPERTS if client.mixtures else _SECONDS
         may_end_early = more_are_waiting and not client.mixtures
         requests: list[RelaxBatch | None] = [None] * len(hands)
         for rank, hand in enumerate(hands):
