@@ -18,6 +18,8 @@ from benchmarks.peer import BEST_MALLOC, CHECKOUT
 from benchmarks.structures import silicon, small_crystals, water
 from gpcalc import GPCalculator, evaluate, relax
 
+# The threads of NumPy's BLAS would spin beside torch's, and make the loop over ASE's optimiser nearly twice as slow.
+PEERS_THREADS = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
 FMAX = 0.02  # eV/Å
 MOST_STEPS = 500
 SAME_ENERGY = 1e-3  # eV per atom
@@ -90,7 +92,7 @@ def against_peer(args, python, package):
             input=pickle.dumps((package, arrays, FMAX, MOST_STEPS)),
             stdout=subprocess.PIPE,
             cwd=CHECKOUT,
-            env=os.environ | BEST_MALLOC | {"OMP_NUM_THREADS": "2"},
+            env=os.environ | BEST_MALLOC | PEERS_THREADS,
             timeout=3000,
             check=True,
         )
