@@ -9,7 +9,7 @@ from gpcalc.backends.cpu.batch_search import CpuBatchSearch
 from gpcalc.backends.fuser import BackendFuser
 from gpcalc.backends.gpu.backend import GpuBackend
 from gpcalc.domain.batch import Batch
-from gpcalc.domain.batch_lists import BatchSearch
+from gpcalc.domain.batch_search import BatchSearch
 from gpcalc.domain.subdomain import Peers
 from gpcalc.graph.geometry import Geometry, PlainGeometry
 from gpcalc.graph.workspace import CPU, Workspace

@@ -9,11 +9,11 @@ unusual get the exact checks, which also word the errors.
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpcalc.domain.batch import Batch
+from gpcalc.domain.batch_search import BatchSearch, Neighbourhoods
 from gpcalc.domain.elements import check_elements
 from gpcalc.domain.halo_plan import HaloPlan
 from gpcalc.domain.lattice import Lattice
@@ -33,24 +33,6 @@ UNIT_CELL = np.eye(3)
 _UNIT_LATTICE = Lattice(basis=UNIT_CELL, pbc=np.ones(3, bool), combination=np.eye(3))
 _MOST_SKEW = 2.5  # a cell's three lengths multiplied, over its volume; a more skewed one is reduced first
 _MOST_LAYERS = 6  # of a cell's images within the cutoff; a thinner one may be too dense
-
-
-class Neighbourhoods(NamedTuple):
-    """What counting has found for each atom. All are [atoms]."""
-
-    counts: np.ndarray  # of its neighbours within the cutoff
-    shortest: np.ndarray  # Å, to the nearest of them
-    nearest: np.ndarray  # the atom of which that one is an image
-
-
-class BatchSearch(Protocol):
-    """A search for the pairs within each structure of one batch."""
-
-    def count(self) -> Neighbourhoods:
-        """Look at the pairs without keeping them."""
-
-    def list(self, edge_starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return a subdomain's `site_atoms`, `site_shifts` and `edge_sites`, for the counted edges."""
 
 
 def choose_bases(batch: Batch, cutoff: float, known: Collection[int], model: str) -> tuple[np.ndarray, dict[int, str]]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpcalc.domain.batch import Batch
-from gpcalc.domain.batch_lists import Neighbourhoods
+from gpcalc.domain.batch_search import Neighbourhoods
 from gpcalc.kernels.cpu.batch_search import PLACE_BITS, generate_count, generate_list
 from gpcalc.kernels.cpu.compiler import load_kernel
 from gpcalc.kernels.cpu.launch import Kernel
@@ -14,7 +14,7 @@ _RECEIVERS_AT_ONCE = 1024
 
 
 class CpuBatchSearch:
-    """It follows `domain.batch_lists.BatchSearch`. `bases` are those of `choose_bases`."""
+    """It follows `domain.batch_search.BatchSearch`. `bases` are those of `choose_bases`."""
 
     def __init__(self, batch: Batch, bases: np.ndarray, cutoff: float, team: Team) -> None:
         self._team = team
