@@ -91,7 +91,9 @@ def test_a_connection_outlasts_the_handshakes_deadline(listener, threads):
         b"",
         b"SSH-2.0-OpenSSH\r\n",
         b"gpcalc 1" + bytes(16),  # the released version
-        b"\0\0\0\x08gpcalc 3",
+        b"\0\0\0\x08gpcalc 2\0\0\0\x1f#CHALLENGE#" + bytes(20),  # an earlier greeting, and a real challenge
+        b"\0\0\0\x08gpcalc 4\0\0\0\x1f#CHALLENGE#" + bytes(20),  # a later one
+        b"\0\0\0\x08gpcalc 3",  # nothing follows the greeting
         b"\0\0\0\x08gpcalc 3\0\0\0\x05hello",  # no challenge follows the greeting
     ],
 )
