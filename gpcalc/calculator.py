@@ -476,11 +476,15 @@ class GPCalculator(Calculator):
 
 
 def engine_of(calc: GPCalculator) -> Engine:
-    """Return a calculator's engine. This and the next three functions serve dynamics and batches."""
+    """Return a calculator's engine. This and the next four functions serve dynamics and batches."""
     return calc._engine
 
 
-def has_own_results(calc: GPCalculator) -> str | None:
+def is_committee(calc: GPCalculator) -> bool:
+    return bool(calc._engine.source.members)
+
+
+def overridden_method(calc: GPCalculator) -> str | None:
     """Return a method by which a subclass may change the results, which work on the ranks would pass by."""
     return next((name for name in _GIVE_RESULTS if getattr(type(calc), name) is not getattr(GPCalculator, name)), None)
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 from ase import Atoms
 
-from gpcalc.calculator import GPCalculator, engine_of
+from gpcalc.calculator import GPCalculator, is_committee
 from gpcalc.cli import options
 from gpcalc.errors import InputError
 from gpcalc.relaxation import symmetry
@@ -106,7 +106,7 @@ class Table:
 @contextlib.contextmanager
 def writing(args: argparse.Namespace, calc: GPCalculator) -> Iterator[Table]:
     """The file appears when the block ends well. Its byte order mark tells spreadsheets that it is UTF-8."""
-    with_deviation = bool(engine_of(calc).source.members)
+    with_deviation = is_committee(calc)
     if args.table is None:
         yield Table(None, with_deviation, args.symprec)
         return

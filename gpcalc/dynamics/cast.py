@@ -7,7 +7,7 @@ import numpy as np
 from ase import Atoms
 from ase.constraints import FixAtoms, FixCartesian, FixCom
 
-from gpcalc.calculator import GPCalculator, has_own_results
+from gpcalc.calculator import GPCalculator, overridden_method
 from gpcalc.domain.structure import list_briefly
 from gpcalc.errors import InputError
 from gpcalc.motion.displacements import assign_groups
@@ -76,7 +76,7 @@ def calculator_of(atoms: Atoms) -> GPCalculator:
     if not isinstance(calc, GPCalculator):
         found = "None" if calc is None else f"a {type(calc).__name__}"
         raise InputError(f"Dynamics needs a GPCalculator as atoms.calc, but that is {found}. {_USE_ASE}")
-    if method := has_own_results(calc):
+    if method := overridden_method(calc):
         raise InputError(f"{type(calc).__name__} has its own {method}, which Dynamics would not call. {_USE_ASE}")
     return calc
 

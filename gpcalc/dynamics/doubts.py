@@ -10,7 +10,7 @@ from ase import Atoms
 from ase.data import chemical_symbols
 from ase.md.logger import MDLogger
 
-from gpcalc.calculator import GPCalculator, engine_of
+from gpcalc.calculator import GPCalculator, is_committee
 from gpcalc.domain.committee import force_deviations
 from gpcalc.dynamics import arguments
 from gpcalc.dynamics.cast import calculator_of
@@ -32,7 +32,7 @@ _SAVED_FRAME = re.compile(rb"\bstep=(\d+) largest_force_deviation=(\S+)")
 
 def largest_deviation(atoms: Atoms) -> float | None:
     """Return the largest deviation of any atom's force in eV/Å, or None if the calculator is no committee."""
-    if not isinstance(atoms.calc, GPCalculator) or not engine_of(atoms.calc).source.members:
+    if not isinstance(atoms.calc, GPCalculator) or not is_committee(atoms.calc):
         return None
     return float(force_deviations(atoms.calc.get_property("forces_comm", atoms)).max())
 
@@ -53,14 +53,14 @@ class Doubts:
 
     def check(self, calc: GPCalculator) -> None:
         """Refuse thresholds that the calculator could never pass."""
-        if min(self._saving.limit, self._stopping.limit) < math.inf and not engine_of(calc).source.members:
+        if min(self._saving.limit, self._stopping.limit) < math.inf and not is_committee(calc):
             raise InputError("save_above and stop_above need a committee: give GPCalculator a list of models")
 
     def accompany(self, journey: Journey, atoms: Atoms) -> None:
         """If the calculator is a committee, hear of a journey's deviations, and stop it at the thresholds."""
         calc = calculator_of(atoms)
         self.check(calc)
-        if not engine_of(calc).source.members:
+        if not is_committee(calc):
             return
         journey.scrutiny = Scrutiny(
             thresholds=lambda: (self._saving, self._stopping),

@@ -11,7 +11,7 @@ import numpy as np
 from ase import Atoms, units
 from ase.md.md import MolecularDynamics
 
-from gpcalc.calculator import engine_of, results_kept, store_results
+from gpcalc.calculator import engine_of, is_committee, results_kept, store_results
 from gpcalc.dynamics import arguments, pairing
 from gpcalc.dynamics.cast import Cast, calculator_of
 from gpcalc.dynamics.course import Course
@@ -139,11 +139,11 @@ class Dynamics(MolecularDynamics):
         inner_steps = pairing.checked_inner_steps(inner_steps, self._tutor.inner, self._recipe.timestep)
         self._recipe = replace(self._recipe, has_inner=inner is not None, inner_steps=inner_steps)
         self._doubts = Doubts(uncertain_frames, save_above, save_interval, stop_above)
-        is_committee = False
+        logs_deviation = False
         if atoms.calc is not None:  # it may also be set later
             calc = calculator_of(atoms)
             self._doubts.check(calc)
-            is_committee = bool(engine_of(calc).source.members)
+            logs_deviation = is_committee(calc)
             if check_interval:
                 self._tutor.teacher_for(calc)
         Course.starting(atoms, self._recipe, step=0)  # refuses the atoms before any file is replaced
@@ -157,11 +157,11 @@ class Dynamics(MolecularDynamics):
             atoms,
             self._recipe.timestep,
             trajectory=trajectory,
-            logfile=None if is_committee else logfile,
+            logfile=None if logs_deviation else logfile,
             loginterval=loginterval,
             append_trajectory=append_trajectory,
         )
-        if is_committee and logfile:
+        if logs_deviation and logfile:
             self.attach(self.closelater(DeviationLogger(self, atoms, logfile)), loginterval)
 
     @property

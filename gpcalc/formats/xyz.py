@@ -18,9 +18,10 @@ _KEYS = {name.lower(): name for name in ("Lattice", "Properties", "pbc", "charge
 _COLUMNS = {name.lower(): name for name in ("species", "pos", "move_mask", "masses", "momenta")}
 
 # Quoted text is matched as a whole, so that nothing inside it is taken for a key.
-_QUOTED_OR_KEY = re.compile(r'"(?:\\.|[^"\\])*"|(?<![^\s,;])(?P<key>\w+)(?=\s*=)')
+_QUOTED = r'"(?:\\.|[^"\\])*"'
+_QUOTED_OR_KEY = re.compile(_QUOTED + r"|(?<![^\s,;])(?P<key>\w+)(?=\s*=)")
 _QUOTED_OR_NAME = re.compile(
-    r'"(?:\\.|[^"\\])*"|(?<!\S)(?P<key>name|label|comment)\s*=\s*(?P<text>"[\w.,+ -]+"|[\w.,+-]+(?!\S))'
+    _QUOTED + r'|(?<!\S)(?P<key>name|label|comment)\s*=\s*(?P<text>"[\w.,+ -]+"|[\w.,+-]+(?!\S))'
 )
 _PROPERTIES = re.compile(r"(?<!\S)Properties\s*=\s*\"?([^\s\"]+)")
 _LATTICE = re.compile(r"(?<!\S)Lattice\s*=")

@@ -5,7 +5,7 @@ from typing import Any
 
 from ase import Atoms
 
-from gpcalc.calculator import GPCalculator, engine_of, has_own_results
+from gpcalc.calculator import GPCalculator, engine_of, overridden_method
 from gpcalc.domain.structure import Structure
 from gpcalc.errors import InputError
 from gpcalc.pool import dealing
@@ -34,7 +34,7 @@ class Stream:
     def __init__(self, calc: GPCalculator, structures: Iterable[Atoms]) -> None:
         if not isinstance(calc, GPCalculator):
             raise InputError(f"the first argument must be a GPCalculator, but is a {type(calc).__name__}")
-        if method := has_own_results(calc):
+        if method := overridden_method(calc):
             raise InputError(f"{type(calc).__name__} has its own {method}, which a batch would not call")
         if isinstance(structures, Atoms | str | bytes) or not isinstance(structures, Iterable):
             kind = type(structures).__name__
