@@ -29,6 +29,7 @@ nav:
       - models.md
       - command-line.md
       - structure-files.md
+      - gpus.md
       - clusters.md
       - failures.md
       - performance.md
