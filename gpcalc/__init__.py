@@ -23,6 +23,7 @@ from gpcalc.errors import (
 
 if TYPE_CHECKING:
     from gpcalc.calculator import GPCalculator
+    from gpcalc.coupling.session import attach_lammps
     from gpcalc.distillation.distil import distil
     from gpcalc.dynamics.dynamics import Dynamics
     from gpcalc.pool.launchers.attached import attach
@@ -46,6 +47,7 @@ __all__ = [
     "ModelError",
     "WorkerError",
     "attach",
+    "attach_lammps",
     "diffusion_coefficients",
     "distil",
     "evaluate",
@@ -61,6 +63,7 @@ _HOMES = {
     "Dynamics": "dynamics.dynamics",
     "GPCalculator": "calculator",
     "attach": "pool.launchers.attached",
+    "attach_lammps": "coupling.session",
     "diffusion_coefficients": "runs.records",
     "distil": "distillation.distil",
     "evaluate": "screening.evaluate",

@@ -30,6 +30,7 @@ _USUAL_ARGUMENTS = {"threads": 1, "dtype": "float32", "kernels": "fused", "parti
 _WITH_FORKED_RANKS = (
     "backends",
     "calculator",
+    "coupling",
     "distillation",
     "dynamics",
     "models",

@@ -14,6 +14,7 @@ LAYERS = [
     "__init__",
     "__main__",
     "cli",
+    "coupling",
     "distillation",
     "training",
     "plot",

@@ -2,7 +2,7 @@
 
 Each command is a module with `add_arguments` and `execute`:
 
-- `evaluate` (which is `gpcalc run`), `relax`, `md`, `train`, `distil`, `plot`, `bench`, `models` and `doctor`
+- `evaluate` (which is `gpcalc run`), `relax`, `md`, `lammps`, `train`, `distil`, `plot`, `bench`, `models` and `doctor`
 
 They share:
 

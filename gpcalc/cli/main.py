@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from threadpoolctl import threadpool_limits
 
-from gpcalc.cli import bench, distil, doctor, evaluate, md, models, plot, relax, train
+from gpcalc.cli import bench, distil, doctor, evaluate, lammps, md, models, plot, relax, train
 from gpcalc.errors import GPCalcError, briefly
 from gpcalc.pool.launchers.attached import attach
 
@@ -18,6 +18,7 @@ _COMMANDS = {
     "run": evaluate,
     "relax": relax,
     "md": md,
+    "lammps": lammps,
     "train": train,
     "distil": distil,
     "plot": plot,

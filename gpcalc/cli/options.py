@@ -117,6 +117,11 @@ def add_reading(parser: argparse.ArgumentParser, also_elements: str = "") -> Non
     parser.add_argument("--format", help="ASE's name of its format, where name and content do not tell")
     meaning = "of atom types 1, 2 and so on, in LAMMPS files and old POSCARs; or as CA=C, of an ambiguous atom name"
     parser.add_argument("--elements", nargs="+", metavar="SYMBOL", help=meaning + also_elements)
+    add_charge_and_spin(parser)
+
+
+def add_charge_and_spin(parser: argparse.ArgumentParser) -> None:
+    """Declare --charge and --spin."""
     parser.add_argument("--charge", type=int, help="the total charge, for models that read it")
     parser.add_argument("--spin", type=int, help="the multiplicity, for models that read it")
 

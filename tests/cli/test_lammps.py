@@ -1,0 +1,89 @@
+"""`gpcalc lammps` runs an input."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.coupling.inputs import crystal
+from tests.helpers import numbers_in, output_of, start_python
+from tests.oracles import makers_value
+
+pytestmark = pytest.mark.slow
+
+SILICON = """
+units metal
+label again
+clear
+units metal
+lattice diamond ${a}
+region box block 0 $n 0 $n 0 $n
+create_box 1 box
+create_atoms 1 box
+pair_style sw
+pair_coeff * * Si.sw Si
+mass 1 28.085
+run 0
+print "$(atoms) atoms have $(pe/atoms) eV"
+next a
+jump SELF again
+"""
+
+
+@pytest.fixture(autouse=True)
+def needs_lammps():
+    pytest.importorskip("lammps")
+
+
+def test_an_input_for_another_potential_gives_the_makers_energy(tmp_path):
+    """In a process of its own, which imports no torch, and no LAMMPS before it needs to."""
+    (tmp_path / "in.si").write_text(SILICON)
+    code = f"""
+        import os, sys, psutil
+        from gpcalc import attach_lammps
+        from gpcalc.cli.main import main
+        assert "lammps" not in sys.modules
+        os.chdir({str(tmp_path)!r})
+        main("lammps in.si --elements Si --replace-pair-style -var a 5.43 5.2 --var n 2 --workers 2".split())
+        assert "torch" not in sys.modules
+        assert all(link.laddr.ip == "127.0.0.1" for link in psutil.Process().net_connections())
+    """
+    for text in output_of(start_python(code)), (tmp_path / "log.lammps").read_text():
+        usual, squeezed = numbers_in(text, r"(?m)^64 atoms have (\S+) eV")
+        assert usual == pytest.approx(makers_value("silicon, eV per atom"), abs=1e-5) and squeezed > usual + 0.05
+
+
+def test_the_charge_reaches_the_model(toy, gpcalc):
+    Path("in.toy").write_text(crystal() + "run 0\nprint $(pe) append energies.txt")
+    gpcalc("lammps in.toy --elements Ar Kr --log none --screen none")
+    gpcalc("lammps in.toy --elements Ar Kr --log none --screen none --charge -3")
+    neutral, charged = map(float, Path("energies.txt").read_text().split())
+    assert charged == pytest.approx(neutral - 3) and not Path("log.lammps").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("in.si", "required: --elements"),
+        ("absent --elements Si", "cannot read the LAMMPS input absent"),
+        ("in.si --elements si", "'si' is not the symbol"),
+        ("in.si --elements Si --var a", "--var needs a name and a value"),
+        ("in.si --elements Si --log in.si", "in.si is the input"),
+        ("in.si --elements Si --log no/log", "there is no directory no"),
+        ("in.si --elements Si", "in.si, line 6: ERROR.* illegal variable a"),
+        ("in.si --elements Si C --var a 5 --var n 1", "in.si, line 8: give one element for each atom type"),
+        ("in.si --elements Si --var a 5 --var n 1", "in.si, line 10: pair_style sw .* --replace-pair-style"),
+        ("in.si --elements C --var a 5 --var n 1 --replace-pair-style", "has the elements Si, but gpcalc has C"),
+    ],
+)
+def test_refusals(arguments, message, toy, refusal):
+    Path("in.si").write_text(SILICON)
+    assert re.search(message, refusal(f"lammps {arguments} --screen none"))
+    assert Path("in.si").read_text() == SILICON
+
+
+def test_without_lammps_it_says_what_to_install(toy, refusal, monkeypatch):
+    Path("in.si").write_text(SILICON)
+    monkeypatch.setitem(sys.modules, "lammps", None)
+    assert "pip install 'lammps[mpi]'" in refusal("lammps in.si --elements Si")
