@@ -25,6 +25,8 @@ nav:
       - students.md
       - fine-tuning.md
       - heat.md
+      - lammps.md
+      - ipi.md
       - switching.md
       - models.md
       - command-line.md

@@ -19,6 +19,7 @@ Against gpcalc itself:
     projection.py  What a partition for up to 1,024 ranks would look like.
     derivatives.py What Hessian products and the heat flux cost, in steps.
     students.py    A distilled student, and multiple time steps with it, against its teacher.
+    coupling.py    What LAMMPS adds to a step, and two ways of computing the beads of i-PI.
     dispersion.py  What D3 adds to a step.
     memory.py      Memory per atom.
     stress.py      The error of float32's stress.

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.hosts import why_no_namespaces
-from gpcalc import GPCalculator
+from gpcalc import GPCalculator, InputError
+from gpcalc.coupling.library import start_lammps
 from gpcalc.pool.gpus import visible_gpus
 from tests.forked_ranks import ForkServer
 from tests.helpers import CHECKOUT
@@ -101,6 +102,15 @@ def mace_models(tmp_path_factory):
 def uma_models(tmp_path_factory):
     """A folder of seeded checkpoints that fairchem has saved and labelled."""
     return unpack("uma", tmp_path_factory.mktemp("uma"))
+
+
+@pytest.fixture(scope="session")
+def needs_lammps():
+    """Skips unless LAMMPS is installed, with the MPI library that it needs."""
+    try:
+        start_lammps(["-log", "none", "-screen", "none"]).close()
+    except InputError as error:
+        pytest.skip(str(error))
 
 
 def pytest_runtest_setup(item):

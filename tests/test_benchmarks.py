@@ -49,3 +49,9 @@ def test_nequip(tmp_path):
 def test_mace_mh(mace_models):
     output = run("mace_mh", mace_models / "mh-1.model", "--head", "omol", "--toy")
     assert len(numbers_in(output.replace(",", ""), r"(\S+) (?:µs|kB)")) == 4
+
+
+@pytest.mark.slow
+def test_coupling(needs_lammps):
+    output = run("coupling", "--size", 2, "--steps", 2, "--rounds", 1, "--beads", 2, "--bead-sizes", 2)
+    assert len(numbers_in(output, r"(\S+)× \(rounds")) == 2

@@ -353,6 +353,13 @@ def test_the_first_code_gives_the_energy_of_silicon(page):
 
 
 @pytest.mark.slow
+def test_the_code_on_lammps_gives_the_energy_of_silicon(needs_lammps, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "self,sm")  # so that MPICH listens on no network
+    (energy,) = run_the_first_code_on("docs/lammps.md")
+    assert energy / (8 * 3**3) == pytest.approx(makers_value("silicon, eV per atom"), abs=1e-5)
+
+
+@pytest.mark.slow
 def test_the_code_on_dynamics_gives_the_bond_length_of_silicon():
     (distance,) = run_the_first_code_on("docs/dynamics.md")
     assert distance == pytest.approx(5.43 * np.sqrt(3) / 4, abs=0.04)

@@ -1,5 +1,8 @@
 """gpcalc as a potential of i-PI, with all the beads of a ring polymer on one pool. input.xml shows how to name it."""
 
+import os
+import traceback
+
 import ase.io
 import numpy as np
 from ase.stress import voigt_6_to_full_3x3_stress
@@ -33,8 +36,15 @@ class Beads:
 
     def __call__(self, cells, positions):
         """Return the energy, forces, virial and extra text of each bead in these lists, or of a single one."""
-        if not isinstance(cells, list):
-            return self([cells], [positions])[0]
+        try:
+            if isinstance(cells, list):
+                return self.compute(cells, positions)
+            return self.compute([cells], [positions])[0]
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)  # an exception would end only i-PI's polling thread, and the rest would wait for ever
+
+    def compute(self, cells, positions):
         beads = [self.atoms(*bead) for bead in zip(cells, positions, strict=True)]
         if self.is_small:
             return [results(atoms) for atoms in gpcalc.evaluate(self.calc, beads)]

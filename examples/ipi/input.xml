@@ -3,11 +3,11 @@
   <total_steps> 200 </total_steps>
   <prng> <seed> 1 </seed> </prng>
 
-  <ffdirect name="gpcalc" threaded="False">
+  <ffdirect name="gpcalc" threaded="True">
     <pes> custom </pes>
     <pes_path> beads.py </pes_path>
     <parameters> { template: water.xyz, model: sevennet-0 } </parameters>
-    <batch_size> 16 </batch_size> <!-- the same as nbeads -->
+    <batch_size> 16 </batch_size> <!-- fastest if it is the number of beads -->
   </ffdirect>
 
   <system>

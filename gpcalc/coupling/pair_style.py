@@ -1,8 +1,8 @@
 """LAMMPS's pair style, while the model is the potential.
 
 LAMMPS needs one for its own neighbour lists, which serve `compute rdf`, `delete_atoms overlap` and the like. So a style
-with no forces and with the model's cutoff stands in. Any other potential is refused, unless the input asks for the sum
-with `pair_style hybrid/overlay gpcalc ...`, or the user asks that the model replace it.
+with no forces stands in. Any other potential is refused, unless the input asks for the sum with
+`pair_style hybrid/overlay gpcalc ...`, or the user asks that the model replace it.
 """
 
 import re
@@ -16,6 +16,7 @@ from gpcalc.coupling.script import Command
 from gpcalc.errors import InputError, warn
 
 _MODEL = "gpcalc"  # the model's name among pair styles
+_CUTOFF = "6.0"  # Å, of the stand-in. The model has its own lists.
 _WITHOUT_FORCES = ("none", "zero")
 _OTHER_TERMS = ("bond_style", "angle_style", "dihedral_style", "improper_style", "kspace_style")
 _SETS_MASSES = re.compile(r"(adp|bop|eam|eim|meam)\b")  # from its file, so that its inputs have no `mass`
@@ -29,17 +30,13 @@ class PairStyle:
         lammps: The instance.
         send: Gives it a line.
         elements: Of its atom types.
-        cutoff: The model's, in Å.
         replaces: Whether the model takes the place of a pair style for another potential.
     """
 
-    def __init__(
-        self, lammps: Any, send: Callable[[str], None], elements: Sequence[str], cutoff: float, replaces: bool
-    ) -> None:
+    def __init__(self, lammps: Any, send: Callable[[str], None], elements: Sequence[str], replaces: bool) -> None:
         self._lammps = lammps
         self._send = send
         self._elements = list(elements)
-        self._cutoff = f"{cutoff:g}"
         self._replaces = replaces
         self.forget()
 
@@ -67,7 +64,7 @@ class PairStyle:
         """Give a LAMMPS that has a box the stand-in, if it lacks a pair style."""
         if self._stand_in_is_due or self._style() == "none":
             # As a hybrid, it leaves no Pair Coeffs in a data file, which the next input could not read.
-            self._send(f"pair_style hybrid zero {self._cutoff}")
+            self._send(f"pair_style hybrid zero {_CUTOFF}")
             self._send("pair_coeff * * zero")
             self._stand_in_is_due = False
 
@@ -111,9 +108,9 @@ class PairStyle:
         if is_sum:
             self._is_sum = True
             place = arguments.index(_MODEL)
-            return Command.of("pair_style", style, *arguments[:place], "zero", self._cutoff, *arguments[place + 1 :])
+            return Command.of("pair_style", style, *arguments[:place], "zero", _CUTOFF, *arguments[place + 1 :])
         self._replace([style, *arguments])
-        return Command.of("pair_style", "zero", self._cutoff, "nocoeff")  # this reads past a data file's Pair Coeffs
+        return Command.of("pair_style", "zero", _CUTOFF, "nocoeff")  # this reads past a data file's Pair Coeffs
 
     def _replace(self, words: list[str]) -> None:
         if words[0] != _MODEL:

@@ -139,7 +139,7 @@ class Script:
         return Command.of(*syntax.split(expanded))
 
     def _chosen_branch(self, condition: str, rest: list[str]) -> list[str]:
-        """Return the commands of an `if` that are to run. LAMMPS gets the same `if`, with each branch's number in it."""
+        """Return the commands of an `if` that are to run. LAMMPS gets the same `if`, with numbers for branches."""
         branches: list[list[str]] = [[]]
         question = ["if", condition, "then", f"variable {_BRANCH} internal 0"]
         words = iter(rest)

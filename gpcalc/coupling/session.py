@@ -90,12 +90,12 @@ class Session:
         self._send = partial(type(lammps).command, lammps)  # straight to LAMMPS
         self._calc = calc
         self._potential = Potential(lammps, calc, self._elements)
-        cutoff = engine_of(calc).start().cutoff
-        self._pair_style = PairStyle(lammps, self._send, self._elements, cutoff, replaces_pair_style)
+        self._pair_style = PairStyle(lammps, self._send, self._elements, replaces_pair_style)
         self._has_run = False  # since the fix was defined
 
     def take_over(self) -> None:
         """Check what LAMMPS holds, give it the potential, and put this session's methods in place of its own."""
+        self._calc.start()
         with lammps_errors():
             if self._has_box():
                 self._check()

@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from ase.io import read
 
 from tests.coupling.inputs import crystal
-from tests.helpers import numbers_in, output_of, start_python
+from tests.helpers import CHECKOUT, numbers_in, output_of, start_python, torchrun
 from tests.oracles import makers_value
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("needs_lammps")]
 
 SILICON = """
 units metal
@@ -31,11 +32,6 @@ jump SELF again
 """
 
 
-@pytest.fixture(autouse=True)
-def needs_lammps():
-    pytest.importorskip("lammps")
-
-
 def test_an_input_for_another_potential_gives_the_makers_energy(tmp_path):
     """In a process of its own, which imports no torch, and no LAMMPS before it needs to."""
     (tmp_path / "in.si").write_text(SILICON)
@@ -52,6 +48,15 @@ def test_an_input_for_another_potential_gives_the_makers_energy(tmp_path):
     for text in output_of(start_python(code)), (tmp_path / "log.lammps").read_text():
         usual, squeezed = numbers_in(text, r"(?m)^64 atoms have (\S+) eV")
         assert usual == pytest.approx(makers_value("silicon, eV per atom"), abs=1e-5) and squeezed > usual + 0.05
+
+
+def test_the_example_under_a_launcher(tmp_path):
+    """Only the first task runs LAMMPS."""
+    arguments = "lammps", CHECKOUT / "examples" / "silicon.lmp", "--elements", "Si", "--launcher", "attach"
+    output = torchrun(2, "-m", "gpcalc", *arguments, cwd=tmp_path)
+    (constant,) = numbers_in(output, r"(?m)^lattice constant: (\S+)")
+    assert constant == pytest.approx(makers_value("silicon's lattice constant, Å"), abs=0.001)
+    assert [atoms.get_chemical_formula() for atoms in read(tmp_path / "silicon.dump", ":")][:5] == ["Si64"] * 5
 
 
 def test_the_charge_reaches_the_model(toy, gpcalc):

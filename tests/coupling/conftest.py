@@ -6,9 +6,8 @@ from tests.coupling.pairs import ELEMENTS, Pairs
 
 
 @pytest.fixture
-def new_lammps(tmp_path, monkeypatch):
+def new_lammps(needs_lammps, tmp_path, monkeypatch):
     """Starts a plain LAMMPS in an empty folder."""
-    pytest.importorskip("lammps")
     monkeypatch.chdir(tmp_path)
     instances = []
 

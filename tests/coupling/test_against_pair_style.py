@@ -175,7 +175,7 @@ def test_force_constants(command, attached, new_lammps):
 
 
 @pytest.mark.slow
-def test_lammps_has_neighbour_lists_to_the_models_cutoff(attached, new_lammps):
+def test_lammps_has_neighbour_lists_of_its_own(attached, new_lammps):
     work = "compute near all coord/atom cutoff 5.9\ncompute sum all reduce sum c_near\nthermo_style custom c_sum\nrun 0"
     oracle = new_lammps()
     oracle.commands_string(crystal() + PAIR_STYLE + work)

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from ase import units
-from ase.build import bulk
 from ase.filters import FrechetCellFilter
 from ase.md.verlet import VelocityVerlet
 from ase.optimize import LBFGS
@@ -85,7 +84,7 @@ def test_nve_follows_ase(carbide):
 
 def test_npt_conserves_its_energy_while_the_box_moves(carbide):
     """The barostat's work is that of the virial, so a wrong virial would show in the conserved energy."""
-    lammps, atoms = carbide
+    lammps, _ = carbide
     lammps.commands_string("""
         timestep 0.0005
         fix move all npt temp 900 900 0.1 tri 3e5 3e5 0.2
