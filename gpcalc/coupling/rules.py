@@ -64,7 +64,7 @@ def check_instance(lammps: Any) -> None:
     """Refuse a LAMMPS that is too old, or that holds only a part of the atoms."""
     if lammps.version() < _OLDEST_LAMMPS:
         raise InputError(f"gpcalc needs LAMMPS of 22 Jul 2025 or later, but this is {lammps.version()}")
-    tasks = lammps.extract_setting("world_size")
+    tasks = lammps.extract_setting("universe_size")
     if tasks > 1:
         raise InputError(
             f"LAMMPS runs on {tasks} MPI tasks, but gpcalc needs it on one, and divides the atoms itself: "
