@@ -25,7 +25,9 @@ _NO_FLUX = "per-atom virials give the wrong heat flux for message passing; gpcal
 _REFUSED = {
     "fix": {
         "sgcmc": f"{_STALE}; fix atom/swap works, also with semi-grand",
-        **dict.fromkeys(["bond/swap", "charge/regulation", "hmc"], _STALE),
+        "bond/swap": _STALE,
+        "hmc": "after a rejected move, LAMMPS would keep the model's energy of that move",
+        "charge/regulation": "it changes per-atom charges, which the model does not read",
         **dict.fromkeys(["numdiff", "numdiff/virial"], _NO_DERIVATIVE),
         **dict.fromkeys(["nve/spin", "pair"], _PAIRS_ONLY),
     },

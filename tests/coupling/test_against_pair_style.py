@@ -102,6 +102,8 @@ def test_an_input_gives_what_lammps_alone_gives(case, attached, new_lammps):
     Path("dimer.txt").write_text(DIMER)
     oracle = new_lammps()
     oracle.commands_string(setup + PAIR_STYLE + OUTPUT + work.replace("FULL", "full_energy"))
+    if "FULL" in work:  # with this style, LAMMPS would not choose full_energy itself
+        setup += "pair_style zero 6\npair_coeff * *\n"
     attached.commands_string(setup + OUTPUT + work.replace("FULL", ""))
     assert_same_state(attached, oracle)
     assert abs(oracle.last_thermo()["PotEng"]) > 0.005
