@@ -1,6 +1,5 @@
 """Attach a calculator to LAMMPS, and see each command on its way there."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -22,7 +21,6 @@ _NEED_FORCES = {
     *["run", "minimize", "rerun", "dynamical_matrix", "third_order"],
     *["hyper", "neb", "prd", "tad", "temper", "temper/grem", "temper/npt"],
 }
-_NO = ("no", "off", "false", "0")
 
 
 def attach_lammps(lammps: Any, calc: GPCalculator, elements: Sequence[str]) -> None:
@@ -134,7 +132,9 @@ class Session:
         name = command.words[0] if command.words else ""
         needs_forces = name in _NEED_FORCES and self._has_box()
         if needs_forces:
-            self._prepare_run(command.words)
+            self._prepare_run(name)
+            if name == "run" and not self._has_run:
+                command = _with_setup(command)
         elif name == "replicate" and self._has_fix():
             self._potential.remove(self._send)  # LAMMPS replicates nothing while a fix has per-atom arrays
         elif rules.lacks_full_energy(command.words):
@@ -173,15 +173,13 @@ class Session:
         self._pair_style.check(inventory)
         return inventory
 
-    def _prepare_run(self, words: list[str]) -> None:
+    def _prepare_run(self, name: str) -> None:
         self._equip()  # an earlier command may have failed half-way
         inventory = self._check()
         self._potential.info = self._charge_and_spin()
         if not self._has_run:
-            if any(word == "pre" and value in _NO for word, value in itertools.pairwise(words)):
-                raise InputError("the first run with the model cannot have pre no: it would not call the model")
             rules.warn_of_masses(self._lammps, self._elements)
-        if words[0] == "minimize" and "pe/atom" in inventory.computes.values():
+        if name == "minimize" and "pe/atom" in inventory.computes.values():
             # fix external learns only in a run that per-atom energies are wanted, and would leave them at zero.
             with self._potential.raising_failures():
                 self._send("run 0 post no")
@@ -205,3 +203,11 @@ class Session:
 
     def _has_fix(self) -> bool:
         return self._lammps.has_id("fix", FIX)
+
+
+def _with_setup(run: Command) -> Command:
+    """Undo any `pre no` of a run. LAMMPS would then not notice the new fix, and never call it."""
+    if "pre" not in run.words[:-1]:
+        return run
+    place = run.words.index("pre") + 1
+    return Command.of(*run.words[:place], "yes", *run.words[place + 1 :])

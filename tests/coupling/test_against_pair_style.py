@@ -144,6 +144,16 @@ def test_fixes_that_leave_the_forces_alone_may_be_older_than_the_attachment(new_
 
 
 @pytest.mark.slow
+def test_the_first_run_with_the_model_is_set_up_despite_pre_no(new_lammps, pairs):
+    oracle, lammps = new_lammps(), new_lammps()
+    oracle.commands_string(crystal() + PAIR_STYLE + OUTPUT + NVE + "run 5")
+    lammps.commands_string(crystal() + "pair_style zero 6\npair_coeff * *" + OUTPUT + NVE + "run 0")
+    attach_lammps(lammps, pairs, ELEMENTS)
+    lammps.command("run 5 pre no post no")
+    assert_same_state(lammps, oracle)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("read", ["read_restart saved.restart", "units metal\nread_data saved.data"])
 def test_a_saved_state_goes_on_after_clear(read, attached, new_lammps):
     first = NVE + "run 4\nwrite_restart saved.restart\nwrite_data saved.data NOCOEFF\nclear\n" + read + "\n"

@@ -48,7 +48,6 @@ def expected(new_lammps):
         ("run 4 every 2 'fix mc all hmc 1 2 300'", "fix hmc"),
         ("run 4 every 2 'fix mc all widom 1 2 1 7 100'", "fix widom needs full_energy"),
         ("partition yes 1 run 0", "the command partition"),
-        ("run 4 pre no", "first run with the model cannot have pre no"),
         ("velocity all nonsense", "ERROR: .*velocity"),
     ],
 )

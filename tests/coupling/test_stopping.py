@@ -84,7 +84,7 @@ def test_a_signal_that_arrives_while_lammps_computes_stops_it(number, error, att
     thread.start()
     attached.commands_string(crystal() + "fix move all nve")
     with pytest.raises(error):
-        attached.command("run 10 every 5 'print a file reached' 'print b file go'")
+        attached.command("run 10 every 5 'print a file reached' 'print b file go' 'shell rm reached go'")
     thread.join()
     assert attached.extract_global("ntimestep") == 5
     assert_goes_on(attached, pairs)
