@@ -10,6 +10,7 @@ from gpcalc.coupling.library import start_lammps
 from gpcalc.coupling.script import read_input
 from gpcalc.coupling.session import STATE_VARIABLES, Session, checked_elements
 from gpcalc.errors import InputError
+from gpcalc.pool.launchers.cluster_job import current_job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> None:
     """Run the input to its end, or to its first error."""
+    if args.launcher != "attach" and (tasks := current_job().size) > 1:
+        raise InputError(f"each of these {tasks} tasks would run the whole input: pass --launcher attach")
     elements = checked_elements(args.elements)
     read_input(args.input)  # a wrong name should cost neither the pool's start nor the last run's log
     variables = _variables(args)

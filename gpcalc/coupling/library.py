@@ -4,25 +4,23 @@ import contextlib
 import ctypes
 import os
 import sys
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
 from gpcalc.errors import InputError
+from gpcalc.pool.launchers.environment import MPI_VARIABLES
 
 _INSTALL = "pip install 'lammps[mpi]'"
 
 
 def start_lammps(arguments: Sequence[str]) -> Any:
-    """Return a new `lammps.lammps`, with these arguments of LAMMPS's command line."""
+    """Return a new `lammps.lammps` on this process alone, with these arguments of LAMMPS's command line."""
     try:
         from lammps import lammps
     except ImportError:
         raise InputError(f"LAMMPS is not installed: {_INSTALL}") from None
-    with (
-        _default(os.environ, "UCX_TLS", "self,sm"),  # or MPICH listens on every network, with nobody to talk to
-        _default(sys.modules, "mpi4py", None),  # or LAMMPS imports it, though it may be built for another MPI
-    ):
+    with _as_a_lone_task():
         try:
             _load_mpich()
             return lammps(cmdargs=list(arguments))
@@ -39,12 +37,15 @@ def _load_mpich() -> None:
 
 
 @contextlib.contextmanager
-def _default(mapping: MutableMapping[str, Any], key: str, value: Any) -> Iterator[None]:
-    """Within the block, the key has this value unless it has one already."""
-    is_new = key not in mapping
-    mapping.setdefault(key, value)
-    try:
+def _as_a_lone_task() -> Iterator[None]:
+    """Within the block, MPICH starts with no launcher, no network and no other MPI library beside it."""
+    with contextlib.ExitStack() as undo:
+        for name in [name for name in os.environ if name.startswith(MPI_VARIABLES)]:  # Open MPI's make it abort
+            undo.callback(os.environ.__setitem__, name, os.environ.pop(name))
+        if "UCX_TLS" not in os.environ:  # it would listen on every interface
+            os.environ["UCX_TLS"] = "self,sm"
+            undo.callback(os.environ.pop, "UCX_TLS")
+        if "mpi4py" not in sys.modules:  # LAMMPS would import it, though it may be built for another MPI
+            sys.modules["mpi4py"] = None  # type: ignore[assignment]
+            undo.callback(sys.modules.pop, "mpi4py")
         yield
-    finally:
-        if is_new:
-            del mapping[key]

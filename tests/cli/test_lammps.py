@@ -1,12 +1,14 @@
 """`gpcalc lammps` runs an input."""
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from ase.io import read
 
+from benchmarks.hosts import Hosts
 from tests.coupling.inputs import crystal
 from tests.helpers import CHECKOUT, numbers_in, output_of, start_python, torchrun
 from tests.oracles import makers_value
@@ -88,7 +90,33 @@ def test_refusals(arguments, message, toy, refusal):
     assert Path("in.si").read_text() == SILICON
 
 
+def test_several_tasks_need_the_launcher_attach(toy, refusal, monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
+    assert "each of these 4 tasks would run the whole input" in refusal("lammps in.si --elements Si")
+
+
+@pytest.mark.hosts
+def test_it_starts_under_another_mpi_than_its_own(tmp_path):
+    program = shutil.which("mpirun") or pytest.skip("mpirun is not installed")
+    (tmp_path / "in.hello").write_text('print "two is $(1+1)"')
+    arguments = "lammps", tmp_path / "in.hello", "--elements", "Si", "--log", "none", "--workers", "1"
+    with Hosts(1) as hosts:
+        task = sys.executable, "-m", "gpcalc", *map(str, arguments)
+        assert "two is 2" in output_of(hosts.start(0, program, "--allow-run-as-root", "-n", "1", *task))
+
+
 def test_without_lammps_it_says_what_to_install(toy, refusal, monkeypatch):
     Path("in.si").write_text(SILICON)
     monkeypatch.setitem(sys.modules, "lammps", None)
     assert "pip install 'lammps[mpi]'" in refusal("lammps in.si --elements Si")
+
+
+def test_the_library_of_the_package_mpich_is_loaded_first(toy, refusal, monkeypatch):
+    """pip puts it outside site-packages. This one is damaged, so that the attempt shows."""
+    Path("in.si").write_text(SILICON)
+    Path("site/mpich-5.0.dist-info").mkdir(parents=True)
+    Path("site/mpich-5.0.dist-info/RECORD").write_text("../libmpi.so.12,,\n")
+    Path("libmpi.so.12").write_text("damaged")
+    monkeypatch.syspath_prepend(Path("site").resolve())
+    assert re.search(r"cannot be loaded \(.*site/\.\./libmpi\.so\.12", refusal("lammps in.si --elements Si"))

@@ -166,14 +166,14 @@ def test_the_pair_style_of_a_restart_file_is_not_added(attached, new_lammps, exp
     assert energy(attached, "pair_style none") == expected
 
 
-def test_several_mpi_tasks_are_refused(new_lammps):
+def test_several_mpi_tasks_are_refused(new_lammps, monkeypatch):
     new_lammps()
     maps = Path("/proc/self/maps").read_text() if sys.platform == "linux" else ""
     libraries = re.findall(r"(?m)(/\S+)/lib/libmpi\.so\.12", maps)
     launcher = Path(*libraries[:1], "bin", "mpiexec.gforker")  # it starts tasks on this host, and opens no port
     if not launcher.exists():
         pytest.skip("it needs the package mpich")
-    Path("in.run").write_text(crystal() + "run 0")
-    code = "from gpcalc.cli.main import main; main('lammps in.run --elements Ar Kr'.split())"
+    monkeypatch.setenv("UCX_TLS", "self,sm")
+    code = "import gpcalc, lammps; gpcalc.attach_lammps(lammps.lammps(), gpcalc.GPCalculator(), ['Ar'])"
     run = subprocess.run([launcher, "-n", "2", sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
     assert run.returncode and "LAMMPS runs on 2 MPI tasks" in run.stderr
