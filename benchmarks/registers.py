@@ -49,12 +49,12 @@ class Usage(NamedTuple):
 
 def usage(kernel, architecture):
     """The most that any of its pieces takes."""
-    return Usage(*map(max, zip(*(_usage(*piece, architecture) for piece in kernel.pieces), strict=True)))
+    for piece in kernel.pieces:
+        piece.start_compiling(GPUTarget("cuda", architecture, 32))
+    return Usage(*map(max, zip(*(_usage(piece.compiled) for piece in kernel.pieces), strict=True)))
 
 
-def _usage(code, function, architecture):
-    source = triton.compiler.ASTSource(function, code.argument_types)
-    compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), code.options)
+def _usage(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()

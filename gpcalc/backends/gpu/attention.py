@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gpcalc.backends.gpu.selfcheck import checked, sample
+from gpcalc.backends.gpu.selfcheck import checked, sample, trial_degrees
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.graph import Graph
 from gpcalc.kernels.gpu.attention import generate_attention, generate_attention_reverse
@@ -73,13 +73,15 @@ class _Plain:
 
 
 def _trial(like: AttentionInputs, form: _Form) -> list[Tensor]:
-    """The output and gradients on a made-up graph of three atoms, with the heads and widths of `like`."""
+    """The output and gradients on a made-up graph, with the heads and widths of `like`."""
     queries = like.queries
-    edge_starts = torch.tensor([0, 3, 3, 5]).to(queries.device)
-    senders = torch.tensor([2, 1, 2, 0, 1], dtype=torch.int32).to(queries.device)
+    degrees = trial_degrees()
+    atoms = len(degrees)
+    edge_starts = torch.tensor([0, *degrees]).cumsum(0).to(queries.device)
+    senders = (torch.arange(sum(degrees), dtype=torch.int32) % atoms).to(queries.device)
     inputs = AttentionInputs(
-        queries=sample(queries, 3, *queries.shape[1:], seed=0),
-        keys_and_values=sample(queries, 3, *like.keys_and_values.shape[1:], seed=1),
+        queries=sample(queries, atoms, *queries.shape[1:], seed=0),
+        keys_and_values=sample(queries, atoms, *like.keys_and_values.shape[1:], seed=1),
         biases=sample(queries, len(senders), queries.shape[1], seed=2),
         gains=sample(queries, len(senders), queries.shape[1], seed=3),
     )

@@ -13,16 +13,13 @@ import torch
 from torch import Tensor
 
 from gpcalc.backends import chores
-from gpcalc.backends.gpu.selfcheck import checked
+from gpcalc.backends.gpu.selfcheck import REALISTIC_DEGREES, checked_code
 from gpcalc.backends.gpu.sweeps import Binder, GpuTile, Launch, bind_kernel, kernel_code, run_code
 from gpcalc.backends.plan import Action, Tile
 from gpcalc.kernels.gpu import geometry
 from gpcalc.kernels.gpu.compiler import Generator, load_kernel
 from gpcalc.kernels.gpu.repulsion import generate_repel
-from gpcalc.kernels.gpu.source import WARP
 from gpcalc.kernels.signature import dtype_name
-
-_TRIAL_DEGREES = (2, 0, WARP + 5, 1)  # how many edges each atom of the check has
 
 
 def _one_kernel(generator: Generator, dtype: str, *constants: Hashable) -> Binder:
@@ -60,19 +57,19 @@ def chore_action(phase: str, chore: chores.Chore, constants: tuple[Hashable, ...
         chore(tile, *constants, **tensors)
 
     if chore not in _FUSED:
-        return Action(phase, plain, arrays)
+        return Action(phase, Binder(lambda tile, **tensors: [partial(plain, tile, **tensors)]), arrays)
     make, typical = _FUSED[chore]
     dtype = dtype_name(arrays[typical].dtype)
-    fused: Any = make(dtype, *constants)
-    return Action(phase, checked(chore.__name__, (dtype, constants), fused, plain, partial(_trial, arrays)), arrays)
+    code = checked_code(chore.__name__, (dtype, constants), make(dtype, *constants), plain, partial(_trial, arrays))
+    return Action(phase, code, arrays)
 
 
 def _trial(like: dict[str, Any], code: Any) -> list[Tensor]:
     """Run a chore on made-up arrays with the names and dtypes of `like`, and return them all."""
     device = next(array.device for array in like.values() if isinstance(array, Tensor))
-    made_up = _made_up_arrays(_TRIAL_DEGREES)
+    made_up = _made_up_arrays(REALISTIC_DEGREES)
     tensors = {name: torch.tensor(made_up[name], dtype=array.dtype).to(device) for name, array in like.items()}
-    run_code(code, len(_TRIAL_DEGREES), tensors)
+    run_code(code, len(REALISTIC_DEGREES), tensors)
     return list(tensors.values())
 
 

@@ -1,7 +1,8 @@
 """The convolution on a GPU. It runs on Triton kernels, or in plain torch where those fail their check."""
 
 import weakref
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from gpcalc.backends.base import GraphArrays, Senders
 from gpcalc.backends.gpu.computed_table import ComputedTable, TileEdges
-from gpcalc.backends.gpu.selfcheck import checked, sample
-from gpcalc.backends.gpu.sweeps import Binder, GpuTile, Launch, most_edges_of_a_tile
+from gpcalc.backends.gpu.selfcheck import checked, sample, trial_degrees
+from gpcalc.backends.gpu.sweeps import Binder, GpuTile, Launch, NeedsHost, most_edges_of_a_tile
 from gpcalc.backends.plan import Action, Array, Buffer, Rows
 from gpcalc.backends.radial_tables import RadialTables
 from gpcalc.kernels.gpu.compiler import Kernel, load_kernel
@@ -29,7 +30,6 @@ from gpcalc.nn.recompute import pull_back, tiles
 
 _PLAIN_TILE = 256  # receivers; the plain form keeps every edge's message
 _COMPUTED_TILE = 512  # receivers, whose edges' radial weights exist at once
-_TRIAL_DEGREES = (2, 0, 1, 2)  # how many edges each receiver of the check has
 
 
 class _Senders(NamedTuple):
@@ -61,9 +61,6 @@ class _Receivers(NamedTuple):
 
 
 class _Form(Protocol):
-    def record_width(self, reverse: bool) -> int:
-        """The reals that it needs for each edge of a tile."""
-
     def forward(self, receivers: _Receivers, messages: Tensor) -> list[Launch]:
         """The launches that fill `messages`."""
 
@@ -73,24 +70,43 @@ class _Form(Protocol):
         """The launches that add to the last two gradients."""
 
 
-class _Kernels:
-    """One kernel writes a record for each edge, and the convolution's kernels read those."""
+class _Pass(NamedTuple):
+    """One kernel writes a record for each edge, and the convolution's own reads those."""
 
-    def __init__(self, spec: ConvolutionSpec, order: int, dtype: str, table: dict[str, Tensor]) -> None:
-        self._spec = spec
-        self._dtype = dtype
-        self._order = order
+    writer: Kernel
+    reader: Kernel
+    record_width: int
+
+
+class _Passes(NamedTuple):
+    forward: _Pass
+    reverse: _Pass
+
+
+@cache
+def _load_passes(spec: ConvolutionSpec, order: int, dtype: str, to_features: bool) -> _Passes:
+    def one_pass(reader: Kernel, reverse: bool) -> _Pass:
+        writer = load_kernel(generate_records, dtype, spec.max_degree, order, reverse)
+        return _Pass(writer, reader, Record(spec.max_degree, order, reverse).width)
+
+    return _Passes(
+        forward=one_pass(load_kernel(generate_convolution, dtype, spec, order), reverse=False),
+        reverse=one_pass(load_kernel(generate_convolution_reverse, dtype, spec, order, to_features), reverse=True),
+    )
+
+
+class _Kernels:
+    """The kernels with a table."""
+
+    def __init__(self, passes: _Passes, table: dict[str, Tensor]) -> None:
+        self.passes = passes
         self._lookup = dict(table)
         self._controls = self._lookup.pop("controls")
 
-    def record_width(self, reverse: bool) -> int:
-        return len(Record(self._spec.max_degree, self._order, reverse).slots)
-
-    def _bind(self, kernel: Kernel, receivers: _Receivers, reverse: bool, **arrays: Tensor) -> list[Launch]:
-        """The launch that writes the records, and that of a kernel which reads them."""
+    def _bind(self, kernels: _Pass, receivers: _Receivers, **arrays: Tensor) -> list[Launch]:
         count = len(receivers.numbers)
         edges = {"edge_starts": receivers.starts, "senders": receivers.senders.rows, "records": receivers.records}
-        write_records = load_kernel(generate_records, self._dtype, self._spec.max_degree, self._order, reverse).bind(
+        write_records = kernels.writer.bind(
             count,
             receiver_numbers=receivers.numbers,
             sender_numbers=receivers.senders.numbers,
@@ -98,14 +114,13 @@ class _Kernels:
             **edges,
             **self._lookup,
         )
-        read_records = kernel.bind(
+        read_records = kernels.reader.bind(
             count, features=receivers.senders.features, controls=self._controls, **edges, **arrays
         )
         return [write_records, read_records]
 
     def forward(self, receivers: _Receivers, messages: Tensor) -> list[Launch]:
-        kernel = load_kernel(generate_convolution, self._dtype, self._spec, self._order)
-        return self._bind(kernel, receivers, reverse=False, messages=messages)
+        return self._bind(self.passes.forward, receivers, messages=messages)
 
     def reverse(
         self, receivers: _Receivers, grad_messages: Tensor, grad_vectors: Tensor, grad_features: Tensor | None
@@ -113,21 +128,15 @@ class _Kernels:
         gradients = {"grad_messages": grad_messages, "grad_vectors": grad_vectors}
         if grad_features is not None:
             gradients["grad_features"] = grad_features
-        to_features = grad_features is not None
-        kernel = load_kernel(generate_convolution_reverse, self._dtype, self._spec, self._order, to_features)
-        return self._bind(kernel, receivers, reverse=True, **gradients)
+        return self._bind(self.passes.reverse, receivers, **gradients)
 
 
 class _Computed:
     """The same kernels on a few receivers at a time, after torch has computed their edges' radial weights."""
 
-    def __init__(self, spec: ConvolutionSpec, radial: Radial, dtype: str) -> None:
-        self._spec = spec
-        self._dtype = dtype
+    def __init__(self, spec: ConvolutionSpec, radial: Radial, passes: _Passes) -> None:
+        self.passes = passes
         self._table = ComputedTable(spec, radial)
-
-    def record_width(self, reverse: bool) -> int:
-        return len(Record(self._spec.max_degree, COMPUTED, reverse).slots)
 
     def _kernels_for(self, receivers: _Receivers, with_slopes: bool) -> _Kernels:
         senders = receivers.senders
@@ -136,7 +145,7 @@ class _Computed:
             receivers.starts, most_edges, receivers.numbers, senders.rows, senders.numbers, receivers.vectors
         )
         controls = self._table.controls(edges, with_slopes)
-        return _Kernels(self._spec, COMPUTED, self._dtype, {"controls": controls})
+        return _Kernels(self.passes, {"controls": controls})
 
     def forward(self, receivers: _Receivers, messages: Tensor) -> list[Launch]:
         def run(rows: slice) -> None:
@@ -144,7 +153,7 @@ class _Computed:
             for launch in self._kernels_for(part, with_slopes=False).forward(part, messages[rows]):
                 launch()
 
-        return [partial(run, rows) for rows in tiles(range(len(messages)), _COMPUTED_TILE)]
+        return [NeedsHost(partial(run, rows)) for rows in tiles(range(len(messages)), _COMPUTED_TILE)]
 
     def reverse(
         self, receivers: _Receivers, grad_messages: Tensor, grad_vectors: Tensor, grad_features: Tensor | None
@@ -155,7 +164,7 @@ class _Computed:
             for launch in kernels.reverse(part, grad_messages[rows], grad_vectors, grad_features):
                 launch()
 
-        return [partial(run, rows) for rows in tiles(range(len(grad_messages)), _COMPUTED_TILE)]
+        return [NeedsHost(partial(run, rows)) for rows in tiles(range(len(grad_messages)), _COMPUTED_TILE)]
 
 
 class _Plain:
@@ -176,15 +185,12 @@ class _Plain:
         sender_features = receivers.senders.features[receivers.senders.rows[receivers.edges]]
         return sender_features, receivers.vectors[receivers.edges]
 
-    def record_width(self, reverse: bool) -> int:
-        return 0
-
     def forward(self, receivers: _Receivers, messages: Tensor) -> list[Launch]:
         def run(rows: slice) -> None:
             part = receivers.part(rows)
             messages[rows] = self._messages(part, *self._features_and_vectors(part))
 
-        return [partial(run, rows) for rows in tiles(range(len(messages)), _PLAIN_TILE)]
+        return [NeedsHost(partial(run, rows)) for rows in tiles(range(len(messages)), _PLAIN_TILE)]
 
     def reverse(
         self, receivers: _Receivers, grad_messages: Tensor, grad_vectors: Tensor, grad_features: Tensor | None
@@ -197,7 +203,7 @@ class _Plain:
             if grad_features is not None:
                 grad_features.index_add_(0, receivers.senders.rows[part.edges], grad_senders)
 
-        return [partial(run, rows) for rows in tiles(range(len(grad_messages)), _PLAIN_TILE)]
+        return [NeedsHost(partial(run, rows)) for rows in tiles(range(len(grad_messages)), _PLAIN_TILE)]
 
 
 class GpuConvolution:
@@ -211,44 +217,50 @@ class GpuConvolution:
         self._tables = RadialTables(spec, radial, limits, lanes=WARP)
         self._plain: _Form = _Plain(spec, radial)
         # A table's copy on the device lasts as long as the table is kept.
-        self._by_table: weakref.WeakKeyDictionary[PackedTable, _Form] = weakref.WeakKeyDictionary()
+        self._by_table: weakref.WeakKeyDictionary[PackedTable, _Kernels] = weakref.WeakKeyDictionary()
 
-    def _form(self, graph: GraphArrays) -> _Form:
+    def _choose(self, graph: GraphArrays) -> tuple[_Passes, Callable[[], _Form]]:
+        """The kernels, which begin to compile, and the function that checks them and gives the form to use."""
         elements = graph.composition
         table = self._tables.table_if_suitable(elements, for_batch=graph.structure_starts is not None)
-        form = self._computed if table is None else self._kernels_for(table)
+        fused = self._computed if table is None else self._kernels_for(table)
         key = self._spec, COMPUTED if table is None else table.order, self._dtype, self._to_features
-        return checked("convolution", key, form, self._plain, partial(self._trial, sorted(elements)))
+        trial = partial(self._trial, sorted(elements), fused.passes)
+        return fused.passes, lambda: checked("convolution", key, fused, self._plain, trial)
+
+    def _passes(self, order: int) -> _Passes:
+        return _load_passes(self._spec, order, self._dtype, self._to_features)
 
     @cached_property
-    def _computed(self) -> _Form:
-        return _Computed(self._spec, self._radial, self._dtype)
+    def _computed(self) -> _Computed:
+        return _Computed(self._spec, self._radial, self._passes(COMPUTED))
 
-    def _kernels_for(self, table: PackedTable) -> _Form:
+    def _kernels_for(self, table: PackedTable) -> _Kernels:
         if table not in self._by_table:
             device = self._radial.last_matrix.device
             arrays = {name: torch.from_numpy(array).to(device) for name, array in table.arrays.items()}
-            self._by_table[table] = _Kernels(self._spec, table.order, self._dtype, arrays)
+            self._by_table[table] = _Kernels(self._passes(table.order), arrays)
         return self._by_table[table]
 
-    def _trial(self, elements: list[int], form: _Form) -> list[Tensor]:
-        """Messages and gradients on a tiny made-up graph."""
+    def _trial(self, elements: list[int], passes: _Passes, form: _Form) -> list[Tensor]:
+        """Messages and gradients on a made-up graph."""
         like = self._radial.last_matrix
 
         def on_device(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(like.device)
 
-        atoms = len(_TRIAL_DEGREES)
-        starts = np.cumsum([0, *_TRIAL_DEGREES])
+        degrees = trial_degrees()
+        atoms = len(degrees)
+        starts = np.cumsum([0, *degrees])
         edges = int(starts[-1])
         lengths = self._radial.cutoff * np.linspace(0.25, 0.9, edges, dtype=self._dtype)
         vectors = torch.nn.functional.normalize(sample(like, edges, 3, seed=0)) * on_device(lengths[:, None])
         numbers = on_device(np.resize(elements, atoms))
         features = sample(like, atoms, width(self._spec.inputs), seed=1)
-        senders = _Senders(on_device(np.resize(np.array([2, 1, 2], np.int32), edges)), numbers, features)
+        senders = _Senders(on_device(np.resize(np.array([2, 1, 2, 0, 3], np.int32), edges)), numbers, features)
 
-        def receivers(reverse: bool) -> _Receivers:
-            records = like.new_empty(edges, form.record_width(reverse))
+        def receivers(kernels: _Pass) -> _Receivers:
+            records = like.new_empty(edges, kernels.record_width)
             return _Receivers(on_device(starts), numbers, senders, vectors, records, starts)
 
         messages = features.new_empty(atoms, width(self._spec.messages))
@@ -256,8 +268,8 @@ class GpuConvolution:
         grad_vectors = torch.zeros_like(vectors)
         grad_features = torch.zeros_like(features)
         wanted = grad_features if self._to_features else None
-        launches = form.forward(receivers(reverse=False), messages)
-        launches += form.reverse(receivers(reverse=True), grad_messages, grad_vectors, wanted)
+        launches = form.forward(receivers(passes.forward), messages)
+        launches += form.reverse(receivers(passes.reverse), grad_messages, grad_vectors, wanted)
         for launch in launches:
             launch()
         return [messages, grad_vectors, grad_features]
@@ -281,12 +293,12 @@ class GpuConvolution:
         return everyone.part(tile.rows)
 
     def forward(self, graph: GraphArrays, senders: Senders, messages: Rows) -> list[Action]:
-        form = self._form(graph)
+        passes, form = self._choose(graph)
 
         def bind(tile: GpuTile, messages: Tensor | TileBuffer, **arrays: Tensor) -> list[Launch]:
-            return form.forward(self._receivers(graph, tile, arrays), tile.of(messages))
+            return form().forward(self._receivers(graph, tile, arrays), tile.of(messages))
 
-        edges = self._edge_arrays(graph, senders, form.record_width(reverse=False))
+        edges = self._edge_arrays(graph, senders, passes.forward.record_width)
         return [Action("kernels", Binder(bind), {"messages": messages, **edges})]
 
     def reverse(
@@ -297,7 +309,7 @@ class GpuConvolution:
         grad_vectors: Array,
         grad_features: Array | None,
     ) -> list[Action]:
-        form = self._form(graph)
+        passes, form = self._choose(graph)
 
         def bind(
             tile: GpuTile,
@@ -307,8 +319,8 @@ class GpuConvolution:
             **arrays: Tensor,
         ) -> list[Launch]:
             receivers = self._receivers(graph, tile, arrays)
-            return form.reverse(receivers, tile.of(grad_messages), grad_vectors, grad_features)
+            return form().reverse(receivers, tile.of(grad_messages), grad_vectors, grad_features)
 
         gradients = {"grad_messages": grad_messages, "grad_vectors": grad_vectors, "grad_features": grad_features}
-        edges = self._edge_arrays(graph, senders, form.record_width(reverse=True))
+        edges = self._edge_arrays(graph, senders, passes.reverse.record_width)
         return [Action("kernels", Binder(bind), gradients | edges)]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gpcalc.backends.base import AtomArrays, TileOperation
 from gpcalc.backends.derived import DerivedOperation
-from gpcalc.backends.gpu.selfcheck import checked, sample
-from gpcalc.backends.gpu.sweeps import Binder, GpuTile, Launch, in_small_tiles, kernel_code, run_code
+from gpcalc.backends.gpu.selfcheck import checked, checked_code, sample
+from gpcalc.backends.gpu.sweeps import Binder, GpuTile, Launch, bind_code, in_small_tiles, kernel_code, run_code
 from gpcalc.backends.plan import Action, Rows, Tile
 from gpcalc.kernels.gpu.compiler import load_kernel
 from gpcalc.kernels.gpu.contraction import generate_contraction, generate_contraction_reverse
@@ -85,7 +85,7 @@ class _MapByElement:
 
     def code(self) -> Binder:
         key = self._linear.spec, self._accumulate, self._weights.dtype
-        return checked("linear", key, Binder(self._bind), in_small_tiles(self._run_plain), self._trial)
+        return checked_code("linear", key, Binder(self._bind), in_small_tiles(self._run_plain), self._trial)
 
     def _bind(self, tile: GpuTile, numbers: Tensor, inputs: Tensor, outputs: Tensor) -> list[Launch]:
         """The elements last as long as the plan, so the rows are sorted here and not in a replay."""
@@ -148,16 +148,18 @@ class _KernelPair:
         self._reverse = reverse
 
     def forward(self, atoms: AtomArrays, inputs: Rows, outputs: Rows) -> Action:
-        action = self._derived.forward(atoms, inputs, outputs)
-        return replace(action, code=self._forward if self._passes(atoms) else in_small_tiles(action.code))
+        return self._with_kernel(self._derived.forward(atoms, inputs, outputs), self._forward, atoms)
 
     def reverse(self, atoms: AtomArrays, inputs: Rows, grad_outputs: Rows, grad_inputs: Rows) -> Action:
-        action = self._derived.reverse(atoms, inputs, grad_outputs, grad_inputs)
-        return replace(action, code=self._reverse if self._passes(atoms) else in_small_tiles(action.code))
+        return self._with_kernel(self._derived.reverse(atoms, inputs, grad_outputs, grad_inputs), self._reverse, atoms)
 
-    def _passes(self, atoms: AtomArrays) -> bool:
-        name = type(self._operation).__name__.lower()
-        return checked(name, self._key, fused=True, plain=False, trial=partial(self._trial, atoms))
+    def _with_kernel(self, derived: Action, kernel: Binder, atoms: AtomArrays) -> Action:
+        def bind(tile: GpuTile, **arrays: Any) -> list[Launch]:
+            name = type(self._operation).__name__.lower()
+            passes = checked(name, self._key, fused=True, plain=False, trial=partial(self._trial, atoms))
+            return bind_code(kernel if passes else in_small_tiles(derived.code), tile, arrays)
+
+        return replace(derived, code=Binder(bind))
 
     def _trial(self, real_atoms: AtomArrays, fused: bool) -> list[Tensor]:
         """Both directions on a few made-up atoms. The results start with numbers in them, as in a plan."""

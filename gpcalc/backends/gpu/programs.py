@@ -1,7 +1,7 @@
 """Row programs on a GPU. Each stage is one launch on a chunk of rows: a generated kernel, or a product of torch's."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -9,16 +9,23 @@ from torch import Tensor
 
 from gpcalc.backends.base import GraphArrays
 from gpcalc.backends.gpu.plain_formula import run_formula
-from gpcalc.backends.gpu.selfcheck import checked, sample
-from gpcalc.backends.gpu.sweeps import Binder, GpuTile, Launch, most_edges_of_a_tile, run_code
+from gpcalc.backends.gpu.selfcheck import checked, sample, trial_degrees
+from gpcalc.backends.gpu.sweeps import Binder, GpuTile, Launch, NeedsHost, most_edges_of_a_tile, run_code
 from gpcalc.backends.plan import Action, Buffer, Rows
-from gpcalc.kernels.gpu.compiler import load_kernel
+from gpcalc.kernels.gpu.compiler import Kernel, load_kernel
 from gpcalc.kernels.gpu.program import generate_formula, layout_of
 from gpcalc.kernels.programs.stages import ARGUMENT_HOMES, Blend, Formula, Home, Product, Program
 from gpcalc.nn.recompute import tiles
 
 _SCRATCH_REALS = 1 << 26  # of one chunk
-_TRIAL_DEGREES = (2, 0, 3)  # how many edges each receiver of the check has
+
+_Kernels = dict[int, Kernel]  # of a program's formulas, by the number of the stage
+
+
+@cache
+def _kernels_of(program: Program, dtype: str) -> _Kernels:
+    formulas = [number for number, stage in enumerate(program.stages) if isinstance(stage, Formula)]
+    return {number: load_kernel(generate_formula, dtype, program, number) for number in formulas}
 
 
 class GpuPrograms:
@@ -29,7 +36,6 @@ class GpuPrograms:
         self._dtype = dtype
 
     def action(self, program: Program, graph: GraphArrays, **fields: Rows) -> Action:
-        fused = checked(program.name, (program, self._dtype), True, False, partial(self._trial, program))
         arrays = dict(fields)
         most_rows = graph.owned
         if program.over_edges:
@@ -41,13 +47,19 @@ class GpuPrograms:
         chunk = max(min(most_rows, _SCRATCH_REALS // reals_per_row), 1)
         arrays["scratch"] = Buffer((chunk, reals_per_row), graph.vectors.dtype)
         arrays["places"] = Buffer((2, chunk), torch.int64)
-        code = Binder(partial(self._bind, program, fused, graph.edge_bounds))
+        kernels = _kernels_of(program, self._dtype)
+
+        def bind(tile: GpuTile, **tensors: Tensor) -> list[Launch]:
+            chosen = checked(program.name, (program, self._dtype), kernels, None, partial(self._trial, program))
+            return self._bind(program, chosen, graph.edge_bounds, tile, **tensors)
+
+        code = Binder(bind)
         return Action("kernels" if program.over_edges else "dense", code, arrays)
 
     def _bind(
         self,
         program: Program,
-        fused: bool,
+        kernels: _Kernels | None,
         edge_bounds: np.ndarray,
         tile: GpuTile,
         scratch: Tensor,
@@ -64,7 +76,7 @@ class GpuPrograms:
         if not program.over_edges:
             for rows in tiles(range(tile.count), chunk):
                 arguments = {name: tile.of(array)[rows] for name, array in given.items()}
-                launches += self._stages(program, fused, rows.stop - rows.start, arrays | arguments)
+                launches += self._stages(program, kernels, rows.stop - rows.start, arrays | arguments)
             return launches
 
         starts = given.pop("edge_starts")[tile.rows.start : tile.rows.stop + 1]
@@ -79,35 +91,36 @@ class GpuPrograms:
                 partial(torch.arange, offsets.start, offsets.stop, out=edges),
                 partial(edges.add_, starts[:1]),
                 partial(torch.searchsorted, starts[1:], edges, right=True, out=receivers),
-                *self._stages(program, fused, count, arrays | {"edges": edges, "receivers": receivers}),
+                *self._stages(program, kernels, count, arrays | {"edges": edges, "receivers": receivers}),
             ]
         return launches
 
-    def _stages(self, program: Program, fused: bool, count: int, arrays: dict[str, Tensor]) -> list[Launch]:
-        """The launches for one chunk of `count` rows."""
+    def _stages(self, program: Program, kernels: _Kernels | None, count: int, arrays: dict[str, Tensor]) -> list[Launch]:
+        """The launches for one chunk of `count` rows. With no kernels, the formulas run in plain torch."""
         launches: list[Launch] = []
         for number, stage in enumerate(program.stages):
             if not isinstance(stage, Formula):
                 launches += _multiplications(stage, count, arrays)
-            elif fused:
-                kernel = load_kernel(generate_formula, self._dtype, program, number)
+            elif kernels is not None:
+                kernel = kernels[number]
                 launches.append(kernel.bind(count, **{name: arrays[name] for name in kernel.signature.arrays}))
             else:
-                launches.append(partial(run_formula, program, stage, count, arrays))
+                launches.append(NeedsHost(partial(run_formula, program, stage, count, arrays)))
         return launches
 
-    def _trial(self, program: Program, fused: bool) -> list[Tensor]:
-        """What the program writes, on a tiny made-up graph whose edges end before its chunk does."""
+    def _trial(self, program: Program, kernels: _Kernels | None) -> list[Tensor]:
+        """What the program writes, on a made-up graph whose edges end before its chunk does."""
         like = next(iter(self._weights.values()))
-        atoms = len(_TRIAL_DEGREES)
-        starts = np.cumsum([0, *_TRIAL_DEGREES])
+        degrees = trial_degrees()
+        atoms = len(degrees)
+        starts = np.cumsum([0, *degrees])
         bounds = 2 * starts
         room = int(bounds[-1])
         arrays = {}
         for seed, field in enumerate(program.fields_in(ARGUMENT_HOMES)):
             shape = [room if program.over_edges and field.home is Home.ROW else atoms]
             if field.home is Home.TILE:
-                shape.append(max(_TRIAL_DEGREES))
+                shape.append(max(degrees))
             arrays[field.name] = sample(like, *shape, field.width, seed=seed)
         indices: dict[str, np.ndarray] = {"places": np.zeros((2, room), np.int64)}
         if program.over_edges:
@@ -116,7 +129,7 @@ class GpuPrograms:
             indices |= {"senders": senders, "sender_numbers": senders + 1}
         others = {name: torch.from_numpy(values).to(like.device) for name, values in indices.items()}
         others["scratch"] = like.new_zeros(room, layout_of(program).reals_per_row)
-        run_code(Binder(partial(self._bind, program, fused, bounds)), atoms, arrays | others)
+        run_code(Binder(partial(self._bind, program, kernels, bounds)), atoms, arrays | others)
         return [values for name, values in arrays.items() if name in program.written]
 
 

@@ -25,6 +25,15 @@ _ALIGNMENT = 256  # bytes
 Launch = Callable[[], object]
 
 
+class NeedsHost(NamedTuple):
+    """A launch that may wait for the device or for other ranks, and so cannot be part of a CUDA graph."""
+
+    launch: Launch
+
+    def __call__(self) -> object:
+        return self.launch()
+
+
 class GpuTile:
     """Consecutive rows, with the memory of their tile buffers, which may have more rows."""
 
@@ -52,7 +61,7 @@ def bind_code(code: Any, tile: GpuTile, arrays: dict[str, Any]) -> list[Launch]:
     """The launches of an action on one tile."""
     if isinstance(code, Binder):
         return code.bind(tile, **arrays)
-    return [partial(code, tile, **arrays)]
+    return [NeedsHost(partial(code, tile, **arrays))]
 
 
 def run_code(code: Any, count: int, arrays: dict[str, Any]) -> None:
@@ -81,7 +90,11 @@ def kernel_code(kernel: Kernel, **weights: Tensor) -> Binder:
 
 def in_small_tiles(code: Callable[..., None]) -> Binder:
     """For a plain form that stands in for a kernel."""
-    return Binder(lambda tile, **arrays: [partial(code, part, **arrays) for part in tile.parts(_PLAIN_TILE)])
+
+    def bind(tile: GpuTile, **arrays: Any) -> list[Launch]:
+        return [NeedsHost(partial(code, part, **arrays)) for part in tile.parts(_PLAIN_TILE)]
+
+    return Binder(bind)
 
 
 def most_edges_of_a_tile(edge_starts: np.ndarray) -> int:
@@ -117,9 +130,10 @@ def bind_sweep(sweep: Sweep, placement: Placement, scratch: Tensor) -> list[Laun
         buffers[buffer] = memory.view(getattr(torch, buffer.dtype)).view(buffer.shape_for(tile_size))
         start += room
 
+    arrays_of_actions = [placement.tensors(action.arrays) for action in sweep.actions]
     launches = []
     for rows in tiles(sweep.rows, tile_size):
         tile = GpuTile(rows, buffers)
-        for action in sweep.actions:
-            launches += bind_code(action.code, tile, placement.tensors(action.arrays))
+        for action, arrays in zip(sweep.actions, arrays_of_actions, strict=True):
+            launches += bind_code(action.code, tile, arrays)
     return launches

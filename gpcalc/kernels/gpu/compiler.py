@@ -1,13 +1,15 @@
-"""Hand generated source to Triton, which compiles it on first use and keeps its own cache."""
+"""Hand generated source to Triton, and launch what it has compiled."""
 
 import hashlib
 import linecache
 import math
 import os
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from functools import cache, partial
 from typing import Any
 
+from gpcalc.kernels.gpu.building import start_compiling
 from gpcalc.kernels.gpu.source import Module, Source
 from gpcalc.kernels.signature import Array, Binding, SignatureError
 
@@ -19,19 +21,43 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _jit(code: Source) -> Any:
-    """Triton's function for this source."""
-    import triton
-    import triton.language
+class Piece:
+    """One function of Triton's."""
 
-    text = code.text()
-    name = f"<gpcalc kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
-    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name  # Triton reads the source
-    scope: dict[str, Any] = {"tl": triton.language, "__name__": "gpcalc_kernel"}
-    exec(compile(text, name, "exec"), scope)
-    # Otherwise a tile of one atom, or a slice at an odd address, would be compiled anew.
-    arguments = list(code.argument_types)
-    return triton.jit(do_not_specialize=arguments, do_not_specialize_on_alignment=arguments)(scope["kernel"])
+    def __init__(self, code: Source) -> None:
+        import triton
+        import triton.language
+
+        self.code = code
+        text = code.text()
+        self._name = hashlib.sha256(f"{text}{code.argument_types}{code.options}".encode()).hexdigest()[:16]
+        file = f"<gpcalc kernel {self._name}>"
+        linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file  # Triton reads the source
+        scope: dict[str, Any] = {"tl": triton.language, "__name__": "gpcalc_kernel"}
+        exec(compile(text, file, "exec"), scope)
+        self._function = triton.jit(scope[code.name])
+        self._is_interpreted = not isinstance(self._function, triton.JITFunction)
+        self._compiling: Future
+
+    def start_compiling(self, target: Any = None) -> None:
+        """For the GPU that Triton's `target` describes, or else for this process's own."""
+        import triton
+
+        if not self._is_interpreted:
+            target = target or triton.runtime.driver.active.get_current_target()
+            self._compiling = start_compiling(
+                self._name, self._function, self.code.argument_types, self.code.options, target
+            )
+
+    @property
+    def compiled(self) -> Any:
+        """Wait for the compiler. This raises whatever it has."""
+        return self._compiling.result()
+
+    def launch(self, count: int, values: list[Any]) -> None:
+        grid = math.ceil(count / self.code.rows), self.code.programs_per_row, 1
+        function = self._function if self._is_interpreted else self.compiled
+        function[grid](count, *values)
 
 
 class Kernel:
@@ -40,7 +66,7 @@ class Kernel:
     def __init__(self, generator: Generator, dtype: str, description: tuple, for_interpreter: bool) -> None:
         module = Module(generator.__name__.removeprefix("generate_"), dtype, for_interpreter)
         generator(module, *description)
-        self.pieces = [(code, _jit(code)) for code in module.sources]
+        self.pieces = [Piece(code) for code in module.sources]
         self.signature = module.sources[0].signature
 
     def __call__(self, count: int, **tensors: Any) -> None:
@@ -63,12 +89,14 @@ class Kernel:
         """Queue every piece, with arguments that have been checked."""
         if count == 0:
             return
-        for code, function in self.pieces:
-            grid = math.ceil(count / code.rows), code.programs_per_row
-            function[grid](count, *values, **code.options)
+        for piece in self.pieces:
+            piece.launch(count, values)
 
 
 @cache
 def load_kernel(generator: Generator, dtype: str, *description: Hashable) -> Kernel:
-    """The kernel that `generator` writes. Triton compiles it at its first launch."""
-    return Kernel(generator, dtype, description, interpreting())
+    """The kernel that `generator` writes. It is compiled in the background, and its first launch waits for that."""
+    kernel = Kernel(generator, dtype, description, interpreting())
+    for piece in kernel.pieces:
+        piece.start_compiling()
+    return kernel

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ from gpcalc.kernels.expression import Expr
 from gpcalc.kernels.signature import Array, Dimension, Signature, Size
 
 WARP = 32
+WIDEST = 16  # bytes that a thread can load at once
+BYTES = {"float32": 4, "float64": 8}
+QUADS = True
+THREAD_SUM = True
 _INTERPRETED_ROWS = 64  # the interpreter pays for each operation, whatever its size
 _POINTER_TYPES = {"float32": "*fp32", "float64": "*fp64", "int32": "*i32", "int64": "*i64"}
 _FORMS = {
@@ -73,17 +78,19 @@ class Value:
 
 
 class Source:
-    """One function, `kernel`, whose first argument is `count`, the number of rows.
+    """One function, whose first argument is `count`, the number of rows.
 
     A program takes `rows` rows, and `programs_per_row` programs share those, each with other channels.
     """
 
     def __init__(self, name: str, dtype: str, for_interpreter: bool) -> None:
+        self.name = f"gpcalc_{name}"  # as profilers show it
         self.dtype = dtype
         self.real = f"tl.{dtype}"
         self._for_interpreter = for_interpreter
         self.rows = 1
         self.lanes = 1
+        self._per_thread = 1
         self.programs_per_row = 1
         self.options = {"num_warps": 1, "enable_fp_fusion": True}  # for Triton's compiler
         self.signature = Signature(name)
@@ -108,13 +115,16 @@ class Source:
             types[argument.name] = _POINTER_TYPES[argument.dtype] if isinstance(argument, Array) else "i32"
         return types
 
-    def tile(self, columns: int) -> None:
+    def tile(self, columns: int, per_thread: int = 1) -> None:
         """Give each program a block of [rows, lanes]. With few `columns`, one warp takes several rows.
 
+        Each thread has `per_thread` consecutive lanes, which it loads at once from an address that `at_channels` gives.
         In the source it defines `lane` and `row`. Rows past the last are not `present`, and repeat the last.
         """
-        self.lanes = power_of_two(columns) if self._for_interpreter else min(power_of_two(columns), WARP)
-        self.rows = _INTERPRETED_ROWS if self._for_interpreter else WARP // self.lanes
+        self._per_thread = per_thread
+        most_lanes = WARP * per_thread
+        self.lanes = power_of_two(columns) if self._for_interpreter else min(power_of_two(columns), most_lanes)
+        self.rows = _INTERPRETED_ROWS if self._for_interpreter else most_lanes // self.lanes
         self.line(f"place = tl.program_id(0).to(tl.int64) * {self.rows} + tl.arange(0, {self.rows})[:, None]")
         self.line("present = place < count")
         self.line("row = tl.minimum(place, count - 1)")
@@ -127,7 +137,30 @@ class Source:
         """
         self.programs_per_row = math.ceil(count / self.lanes)
         self.line(f"exist = tl.program_id(1) * {self.lanes} + lane < {count}")
-        self.line(f"channel = tl.minimum(tl.program_id(1) * {self.lanes} + lane, {count - 1})")
+        self.line(f"channel = tl.program_id(1) * {self.lanes} + lane")
+        if count % self.lanes:  # after this, Triton no longer knows that they are consecutive
+            self.line(f"channel = tl.minimum(channel, {count - 1})")
+
+    def at_channels(self, first: str) -> str:
+        """After `channels`: each lane's address, given that of channel 0, which must be aligned for a thread's lanes."""
+        address = f"{first} + channel"
+        if self._per_thread == 1:
+            return address
+        size = self._per_thread * BYTES[self.dtype]
+        return f"tl.multiple_of({address}, [{size}, {size}])"
+
+    def load_widest(self, address: str) -> list[str]:
+        """The reals in `WIDEST` bytes, from an address that is a multiple of that, in one instruction."""
+        count = WIDEST // BYTES[self.dtype]
+        if not QUADS or os.environ.get("TRITON_INTERPRET") == "1":
+            return [self.load(f"{address} + {offset}") for offset in range(count)]
+        names = [next(self._names) for _ in range(count)]
+        targets = ", ".join(f"${number}" for number in range(count))
+        instruction = f"ld.global.nc.v{count}.f{8 * BYTES[self.dtype]} {{{targets}}}, [${count}];"
+        constraints = ("=f," if self.dtype == "float32" else "=d,") * count + "l"
+        arguments = f'"{instruction}", "{constraints}", [({address}).to(tl.int64)], ({f"{self.real}, " * count})'
+        self.line(f"{', '.join(names)} = tl.inline_asm_elementwise({arguments}, is_pure=True, pack=1)")
+        return names
 
     def zeros(self, triton_type: str | None = None) -> str:
         return self.let(f"tl.zeros([{self.rows}, {self.lanes}], {triton_type or self.real})")
@@ -157,6 +190,12 @@ class Source:
     def add_atomically(self, address: str, value: str, mask: str) -> None:
         self.line(f'tl.atomic_add({address}, {value}, mask={mask}, sem="relaxed")')
 
+    def thread_sum(self, value: str) -> str:
+        """The sum over each thread's own lanes, which needs no other thread. `row_sum` can finish it."""
+        if self._per_thread == 1 or self._for_interpreter or not THREAD_SUM:
+            return value
+        return self.let(f"tl.sum(tl.reshape({value}, [{self.rows}, {WARP}, {self._per_thread}]), axis=2)")
+
     def row_sum(self, value: str) -> str:
         """The sum over the lanes of each row."""
         return self.let(f"tl.sum({value}, axis=1, keep_dims=True)")
@@ -177,7 +216,7 @@ class Source:
         self._depth -= 1
 
     def text(self) -> str:
-        return "\n".join([f"def kernel({', '.join(self.argument_types)}):", *self._lines, ""])
+        return "\n".join([f"def {self.name}({', '.join(self.argument_types)}):", *self._lines, ""])
 
 
 class Module:

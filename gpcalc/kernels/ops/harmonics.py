@@ -5,11 +5,13 @@ Harmonics are numbered degree after degree, so those of degree l are l² up to (
 in lists of gradients the length takes its place.
 """
 
+import math
+from collections.abc import Iterable
 from functools import cache
 
 import numpy as np
 
-from gpcalc.kernels.expression import ONE, Expr, apply, gradient, symbol, total
+from gpcalc.kernels.expression import ONE, Expr, Polynomial, apply, factorise, gradient, symbol, total
 from gpcalc.kernels.irreps import harmonic_step
 
 VECTOR = [symbol("vector", axis) for axis in range(3)]  # from the receiver to the sender
@@ -36,8 +38,7 @@ def harmonic_indices(degree: int) -> range:
 
 
 def _direction() -> list[Expr]:
-    inverse_length = apply("rsqrt", total(component * component for component in VECTOR))
-    return [component * inverse_length for component in VECTOR]
+    return [component * inverse_length() for component in VECTOR]
 
 
 def harmonics(max_degree: int) -> list[Expr]:
@@ -56,6 +57,10 @@ def harmonics(max_degree: int) -> list[Expr]:
     return result
 
 
+def inverse_length() -> Expr:
+    return apply("rsqrt", total(component * component for component in VECTOR))
+
+
 @cache
 def jacobian(max_degree: int) -> list[list[Expr]]:
     """[index][axis]: the derivative of the length, and then of each harmonic, with respect to the vector."""
@@ -68,3 +73,24 @@ def chain_rule(max_degree: int, index: int) -> list[Expr]:
     A printer computes the `jacobian` beforehand, once for each edge, and supplies its entries as inputs.
     """
     return [grad_geometry(index) * derivative for derivative in jacobian(max_degree)[index]]
+
+
+def direction_from_harmonics() -> list[Expr]:
+    """The harmonics of degree 1 are the direction's components, times √3."""
+    return [harmonic(index) * 3**-0.5 for index in harmonic_indices(1)]
+
+
+def free_gradient(indices: Iterable[int]) -> list[Expr]:
+    """The gradient with respect to the direction, if that were free to change its length, from these `grad_geometry`.
+
+    It needs no jacobian. A harmonic of degree l is a symmetric product of l directions, so its derivative is l times
+    the step by which it comes from the harmonics of degree l - 1.
+    """
+    terms: list[Polynomial] = [[], [], []]
+    for index in indices:
+        degree = math.isqrt(index)
+        step = harmonic_step(degree)[:, :, index - degree**2]
+        for a, axis in np.argwhere(step).tolist():
+            lower = harmonic((degree - 1) ** 2 + a) if degree > 1 else ONE
+            terms[axis].append((degree * float(step[a, axis]), (lower, grad_geometry(index))))
+    return [factorise(polynomial, [("grad geometry",)]) for polynomial in terms]
