@@ -6,13 +6,27 @@ import subprocess
 import sys
 from functools import cache
 
+from gpcalc.errors import warn
+
 _PATIENCE = 300  # seconds; importing torch from a cluster's file system can be slow
-_QUESTION = "import torch; print(torch.version.cuda, torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+_FAILED = "torch fails to list the GPUs"
+# Where CUDA cannot start, as with a driver that is too old, torch only warns. Where there is no GPU, it is silent.
+_QUESTION = """
+import warnings, torch
+warnings.filterwarnings("error", "CUDA initialization")
+print(torch.version.cuda, torch.cuda.device_count() if torch.cuda.is_available() else 0)
+"""
 
 
 def visible_gpus() -> tuple[int, str]:
     """Return how many GPUs there are, and the reason if there are none."""
     return _look(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def warn_if_the_search_failed(why_none: str, host: str = "this host") -> None:
+    """For device="auto", once it has chosen the CPU. `why_none` is the reason that `visible_gpus` has given."""
+    if why_none.startswith(_FAILED):
+        warn(f'the ranks use the CPU, because on {host} {why_none}. Pass device="cpu" if that is what you want.')
 
 
 @cache
@@ -24,10 +38,14 @@ def _look(visible_devices: str | None) -> tuple[int, str]:
         return 0, "this host has no NVIDIA driver"
     try:
         answer = subprocess.run([sys.executable, "-c", _QUESTION], capture_output=True, text=True, timeout=_PATIENCE)
+    except subprocess.TimeoutExpired:
+        return 0, f"{_FAILED} (no answer in {_PATIENCE} s)"
+    try:
         *_, cuda_version, count_text = answer.stdout.split()  # other packages may print before the answer
         count = int(count_text)
-    except (subprocess.TimeoutExpired, ValueError):
-        return 0, "torch fails to list the GPUs"
+    except ValueError:
+        *_, last_words = [f"exit status {answer.returncode}", *answer.stderr.strip().splitlines()]
+        return 0, f"{_FAILED} ({last_words})"
     if count > 0:
         return count, ""
     if cuda_version == "None":

@@ -34,6 +34,7 @@ The evaluator and the terms know nothing of messages or of the driver. These fil
 
     rendezvous.py    DriverStore: the ranks find each other through the driver
     device.py        opens the rank's CPU or GPU
+    nccl.py          joins the GPUs, or has all ranks do without
     loading.py       turns a model's bytes into a term
     memory.py        estimates the memory of a step
     contacts.py      finds atoms that are too close together

@@ -1,4 +1,4 @@
-"""A rank's device, and whether the ranks' GPUs can be joined by NCCL."""
+"""A rank's device, and its share of that device's memory."""
 
 import os
 import socket
@@ -58,10 +58,3 @@ def share_of_free_memory(device: torch.device, link: Link) -> Callable[[], int]:
     if gpu_name(device):
         return lambda: free_memory(device, sharers) // sharers
     return lambda: available_memory() // sharers
-
-
-def nccl_suits(gpu_names: list[str]) -> bool:
-    """Say whether NCCL can join the ranks. It needs several ranks, each with a GPU to itself."""
-    all_on_gpus = all(gpu_names)
-    none_shared = len(set(gpu_names)) == len(gpu_names)
-    return len(gpu_names) > 1 and all_on_gpus and none_shared and torch.distributed.is_nccl_available()

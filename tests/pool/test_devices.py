@@ -7,7 +7,7 @@ from gpcalc.pool.budget import MemoryBudget, Sizes
 from gpcalc.pool.launchers import local
 from gpcalc.pool.launchers.base import Vitals
 from gpcalc.protocol.messages import BytesPer, Gpu, Ready
-from gpcalc.rank import device
+from gpcalc.rank import nccl
 
 
 def devices(monkeypatch, gpus, **arguments):
@@ -34,9 +34,8 @@ def test_a_rank_refuses_a_gpu_that_its_host_lacks(monkeypatch):
         GPCalculator(device=["cpu", "cuda:98"]).start()
 
 
-def test_nccl_joins_only_distinct_gpus(monkeypatch):
-    monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: True)
-    assert [*map(device.nccl_suits, (["a", "b"], ["a", "b", "a"], ["a", ""], ["a"]))] == [True, False, False, False]
+def test_nccl_joins_only_distinct_gpus():
+    assert [*map(nccl.nccl_suits, (["a", "b"], ["a", "b", "a"], ["a", ""], ["a"]))] == [True, False, False, False]
 
 
 def test_the_fullest_gpu_sets_the_limit():

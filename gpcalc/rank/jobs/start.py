@@ -15,7 +15,7 @@ from gpcalc.models.dispersion.term import DispersionTerm
 from gpcalc.protocol.messages import Gpu, Ready, Start
 from gpcalc.protocol.settings import Settings
 from gpcalc.rank import device as devices
-from gpcalc.rank import memory
+from gpcalc.rank import memory, nccl
 from gpcalc.rank.committee_term import CommitteeTerm
 from gpcalc.rank.evaluator import Evaluator
 from gpcalc.rank.loading import load_model_term
@@ -112,8 +112,8 @@ def _join_gpus(state: RankState, device: torch.device) -> Gpu | None:
     """Connect the ranks' GPUs directly where that is possible, and describe this rank's GPU if it has one."""
     name = devices.gpu_name(device)
     all_names = state.link.gather_texts(name)
-    if devices.nccl_suits(all_names):
-        state.store.join_gpus(state.link, device)
+    if nccl.nccl_suits(all_names):
+        nccl.join_gpus(state.link, state.store, device, patience=state.settings.timeout)
     if not name:
         return None
     return Gpu(name, devices.free_memory(device, sharers=all_names.count(name)))
