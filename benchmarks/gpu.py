@@ -1,26 +1,41 @@
-"""Run the tests marked gpu, and then measure time and memory per atom on this host's GPUs, within eight minutes."""
+"""Run the tests marked gpu, and then time every model family and every job on this host's GPUs, in eight minutes."""
 
 import argparse
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import NamedTuple
 
+from benchmarks import gpu_jobs
 from benchmarks.dynamics import Run
 from benchmarks.peer import CHECKOUT
 from benchmarks.structures import silicon, water
-from gpcalc import GPCalculator, InputError
+from gpcalc import GPCalculator, InputError, ModelError
 from gpcalc.pool.gpus import visible_gpus
 
-_SECONDS_FOR_TESTS = 280
+_SECONDS_FOR_TESTS = 220
 _SECONDS_IN_ALL = 470
 
 # Expressions for pytest's -k. One more group takes the tests that none of them selects.
-_TEST_GROUPS = ["sevennet or tiles or tf32", "nequix", "mace", "two_ranks or hessian"]
+_TEST_GROUPS = ["mace_against", "uma_against", "nequi", "graph or heat_flux", "two_ranks", "nccl or halo", "job"]
 
-# The function that builds each structure, its argument, and the steps that are timed.
-_STRUCTURES = [(water, 10, 20), (water, 32, 10), (silicon, 63, 2)]
+
+class Family(NamedTuple):
+    model: str
+    head: str | None
+    sizes: list[tuple[int, int]]  # the argument of `water`, and the steps that are timed
+
+
+_FAMILIES = {
+    "sevennet": Family("sevennet-0", None, [(4, 300), (10, 100), (32, 30)]),
+    "mace": Family("mace-mpa-0", None, [(4, 300), (10, 100), (32, 30)]),
+    "mh": Family("mace-mh-1", "omat_pbe", [(4, 50), (20, 10)]),
+    "nequip": Family("nequip-oam-l", None, [(4, 50), (20, 10)]),
+    "nequix": Family("nequix-mp-1", None, [(4, 50), (20, 10)]),
+    "uma": Family("uma-s-1p1", "omat", [(4, 20), (10, 6)]),
+}
 
 
 class Outcome(NamedTuple):
@@ -40,61 +55,85 @@ def run_test_group(expression: str) -> Outcome:
 
 def run_tests() -> bool:
     """Say whether all tests pass. The groups run side by side, since they mostly compile on the CPU."""
-    groups = [*_TEST_GROUPS, f"not ({' or '.join(_TEST_GROUPS)})"]
+    groups = [*_TEST_GROUPS, ""]
+    # No test is in two groups.
+    expressions = [
+        " and ".join(filter(None, [group and f"({group})", *(f"not ({earlier})" for earlier in groups[:index])]))
+        for index, group in enumerate(groups)
+    ]
     with ThreadPoolExecutor(len(groups)) as threads:
-        outcomes = list(threads.map(run_test_group, groups))
+        outcomes = list(threads.map(run_test_group, expressions))
     for outcome in outcomes:
         print(outcome.output, flush=True)
     return all(outcome.passed for outcome in outcomes)
 
 
-def measure(model: str, device: str) -> None:
-    """Print the time per atom and step for each structure, and then the calculator's report."""
-    with GPCalculator(model, device=device) as calc:
-        for build, repeats, steps in _STRUCTURES:
-            atoms = build(repeats)
-            try:
-                seconds = Run(atoms, calc).time(steps)
-            except InputError as error:  # the structure does not fit the GPU's memory
-                print(f"{model}, {len(atoms):,} atoms: {error}")
-                continue
-            microseconds_per_atom = 1e6 * seconds / len(atoms)
-            print(f"{model} on {device}, {len(atoms):,} atoms: {microseconds_per_atom:.2f} µs per atom", flush=True)
-        print(calc.report(), flush=True)
-
-
-def measure_until(deadline: float, model: str, device: str) -> bool:
-    """Run `measure` in a process that is stopped at the deadline. Return False if it fails before then."""
-    command = [sys.executable, "-m", "benchmarks.gpu", "--measure", model, device]
-    seconds_left = max(deadline - time.monotonic(), 0.1)
+def started(family: Family, device: str) -> GPCalculator | None:
+    """A calculator whose kernels are compiled, or None if the model is not to be had."""
     try:
-        return subprocess.run(command, cwd=CHECKOUT, timeout=seconds_left).returncode == 0
+        calc = GPCalculator(family.model, head=family.head, device=device)
+    except (InputError, ModelError) as error:
+        print(f"{family.model} is not measured: {error}", flush=True)
+        return None
+    calc.get_forces(water(3))
+    return calc
+
+
+def time_steps(name: str, calc: GPCalculator, atoms, steps: int) -> None:
+    try:
+        seconds = Run(atoms, calc).time(steps)
+    except InputError as error:  # the structure does not fit the GPU's memory
+        print(f"{name}, {len(atoms):,} atoms: {error}", flush=True)
+        return
+    gpu_jobs.show(f"{name}, ASE's steps", seconds, len(atoms))
+
+
+def measure(families: dict[str, Family], device: str, toy: bool) -> None:
+    """All models compile at once, and are then timed in turn."""
+    with ExitStack() as stack, ThreadPoolExecutor(len(families)) as threads:
+        calcs = dict(zip(families, threads.map(lambda family: started(family, device), families.values()), strict=True))
+        for calc in filter(None, calcs.values()):
+            stack.enter_context(calc)
+        for name, calc in calcs.items():
+            for size, steps in families[name].sizes if calc else ():
+                time_steps(name, calc, water(2 if toy else size), 1 if toy else steps)
+            if calc and name != "sevennet":
+                calc.close()
+        gpu_jobs.measure(calcs["sevennet"], toy)
+        time_steps("sevennet on silicon", calcs["sevennet"], silicon(1 if toy else 63), steps=2)
+    if device != "cpu" and visible_gpus()[0] > 1:
+        with GPCalculator(families["sevennet"].model, device="cuda") as calc:
+            time_steps(f"sevennet on {visible_gpus()[0]} GPUs", calc, water(48), steps=10)
+
+
+def measure_until(deadline: float) -> bool:
+    """Run `measure` in a process that is stopped at the deadline. Say whether it has finished."""
+    command = [sys.executable, "-m", "benchmarks.gpu", "--no-tests", *sys.argv[1:]]
+    try:
+        return subprocess.run(command, cwd=CHECKOUT, timeout=deadline - time.monotonic()).returncode == 0
     except subprocess.TimeoutExpired:
-        print(f"{model} on {device}: out of time")
-        return True
+        print("The time is up. With --no-tests there is no limit.")
+        return False
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mace-model", help="a MACE medium, such as the name mace-mpa-0")
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    for name, family in _FAMILIES.items():
+        parser.add_argument(f"--{name}-model", default=family.model, help="a name or a file; empty to leave it out")
+    parser.add_argument("--no-tests", action="store_true")
+    parser.add_argument("--toy", action="store_true", help="tiny structures on the CPU, and no tests")
     args = parser.parse_args()
-    if args.measure:
-        model, device = args.measure
-        measure(model, device)
-        return
-
     deadline = time.monotonic() + _SECONDS_IN_ALL
-    gpu_count, why_none = visible_gpus()
-    if gpu_count == 0:
-        sys.exit(f"there is no GPU to measure: {why_none}")
+    if not args.toy and visible_gpus()[0] == 0:
+        sys.exit(f"there is no GPU to measure: {visible_gpus()[1]}")
 
-    successes = [run_tests(), measure_until(deadline, "sevennet-0", "cuda:0")]
-    if args.mace_model:
-        successes.append(measure_until(deadline, args.mace_model, "cuda:0"))
-    if gpu_count > 1:
-        successes.append(measure_until(deadline, "sevennet-0", "cuda"))  # on all the GPUs
-    sys.exit(0 if all(successes) else 1)
+    if args.no_tests or args.toy:
+        models = {name: getattr(args, f"{name}_model") for name in _FAMILIES}
+        families = {name: _FAMILIES[name]._replace(model=model) for name, model in models.items() if model}
+        measure(families, "cpu" if args.toy else "cuda:0", args.toy)
+    else:
+        successes = [run_tests(), measure_until(deadline)]
+        sys.exit(0 if all(successes) else 1)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ structure. Every rank takes these steps, of which those marked with * are collec
 5. * It tells the others whether the search has found the structure unusable, so that all stop together.
 6. * It tells each rank which of its offers an edge uses. Those atoms become its ghosts, and what the others tell it in
      turn becomes the list of rows that it sends in every halo exchange.
-7.   It numbers its atoms in local order (see `HaloPlan`), and drops the sites that no edge uses.
+7.   It numbers its atoms in local order (see `HaloPlan`), and if it had offers, drops the sites that no edge uses.
 
 An atom is a ghost once, however many of its images are near. Images exist only as sites, so a cell that is thinner than
 the cutoff is no special case.
@@ -190,28 +190,25 @@ def build_subdomain(
     edge_counts, edge_sites = _search_together(near, lattice, cutoff, reach, peers)
 
     # Step 6: only the offers that an edge uses become ghosts.
-    site_is_used = np.zeros(len(near.site_atoms), bool)
-    site_is_used[edge_sites] = True
+    has_offers = len(candidates) > owned  # with none, the passes over all edges are spared, and every site is kept
+    site_is_used = np.full(len(near.site_atoms), not has_offers)
+    if has_offers:
+        site_is_used[edge_sites] = True
     candidate_is_used = np.zeros(len(candidates), bool)
     candidate_is_used[near.site_atoms[site_is_used]] = True
     offer_is_used = candidate_is_used[owned:]
     accepted, requested = _settle_offers(near, offer_is_used, peers)
 
     # Step 7: interior atoms come first. The sort is stable, so both groups of owned atoms stay in compact order.
-    is_boundary = _has_ghost_sender(near, edge_counts, edge_sites)
+    is_boundary = _has_ghost_sender(near, edge_counts, edge_sites) if has_offers else np.zeros(owned, bool)
     owned_candidates = np.argsort(is_boundary, kind="stable")
     ghost_candidates = owned + np.flatnonzero(offer_is_used)
     local_candidates = np.concatenate([owned_candidates, ghost_candidates])
     local_atom_of_candidate = np.zeros(len(candidates), np.int32)
     local_atom_of_candidate[local_candidates] = np.arange(len(local_candidates))
 
-    # The edges follow their receivers into the new order, and the sites that are kept get new numbers.
-    ends_on_boundary = np.repeat(is_boundary, edge_counts)
-    boundary_sites = edge_sites[ends_on_boundary]
-    interior_edges = len(edge_sites) - len(boundary_sites)
-    edge_sites[:interior_edges] = edge_sites[~ends_on_boundary]  # in place, since this is a rebuild's largest array
-    edge_sites[interior_edges:] = boundary_sites
-    new_number_of_site = np.cumsum(site_is_used, dtype=np.int32) - 1
+    if has_offers:
+        edge_sites = _renumbered_edges(edge_counts, edge_sites, is_boundary, site_is_used)
 
     plan = HaloPlan(
         owned=owned,
@@ -229,9 +226,22 @@ def build_subdomain(
         site_atoms=local_atom_of_candidate[near.site_atoms[site_is_used]],
         site_shifts=near.site_shifts[site_is_used],
         edge_starts=np.concatenate([[0], np.cumsum(edge_counts[owned_candidates])]),
-        edge_sites=new_number_of_site[edge_sites],
+        edge_sites=edge_sites,
         plan=plan,
     )
+
+
+def _renumbered_edges(
+    edge_counts: np.ndarray, edge_sites: np.ndarray, is_boundary: np.ndarray, site_is_used: np.ndarray
+) -> np.ndarray:
+    """The edges follow their receivers into the new order, and the sites that are kept get new numbers."""
+    ends_on_boundary = np.repeat(is_boundary, edge_counts)
+    boundary_sites = edge_sites[ends_on_boundary]
+    interior_edges = len(edge_sites) - len(boundary_sites)
+    edge_sites[:interior_edges] = edge_sites[~ends_on_boundary]  # in place, since this is a rebuild's largest array
+    edge_sites[interior_edges:] = boundary_sites
+    new_number_of_site = np.cumsum(site_is_used, dtype=np.int32) - 1
+    return new_number_of_site[edge_sites]
 
 
 def _search_together(

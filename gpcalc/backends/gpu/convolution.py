@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -83,7 +83,6 @@ class _Passes(NamedTuple):
     reverse: _Pass
 
 
-@cache
 def _load_passes(spec: ConvolutionSpec, order: int, dtype: str, to_features: bool) -> _Passes:
     def one_pass(reader: Kernel, reverse: bool) -> _Pass:
         writer = load_kernel(generate_records, dtype, spec.max_degree, order, reverse)

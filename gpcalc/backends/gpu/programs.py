@@ -1,7 +1,7 @@
 """Row programs on a GPU. Each stage is one launch on a chunk of rows: a generated kernel, or a product of torch's."""
 
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ _SCRATCH_REALS = 1 << 26  # of one chunk
 _Kernels = dict[int, Kernel]  # of a program's formulas, by the number of the stage
 
 
-@cache
 def _kernels_of(program: Program, dtype: str) -> _Kernels:
     formulas = [number for number, stage in enumerate(program.stages) if isinstance(stage, Formula)]
     return {number: load_kernel(generate_formula, dtype, program, number) for number in formulas}

@@ -12,7 +12,7 @@ from gpcalc.kernels.irreps import width
 from gpcalc.kernels.ops.contraction import ContractionSpec, Part
 from gpcalc.kernels.signature import ROWS
 
-_COEFFICIENTS_PER_PIECE = 40
+_COEFFICIENTS_PER_PIECE = 110
 
 Loads = dict[Expr, Callable[[], str]]
 

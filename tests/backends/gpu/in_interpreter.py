@@ -63,6 +63,25 @@ def test_in_the_shapes_that_a_gpu_gets(monkeypatch, channels):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("channels", [3, 64])
+def test_receivers_with_few_edges_and_with_many(monkeypatch, channels):
+    """With 3 channels the receivers share a warp, and with 64 each has one, whose threads take two channels."""
+    monkeypatch.setattr(compiler, "interpreting", lambda: False)
+    assert_block_matches(lambda: product_block(channels), degrees=[0, 1, 32, 33, 101])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_attention_with_few_edges_and_with_many(monkeypatch):
+    """Its own check compares it with the plain form, here with a GPU's numbers of edges."""
+    monkeypatch.setattr(compiler, "interpreting", lambda: False)
+    monkeypatch.setattr(checked, "interpreting", lambda: False)
+    assert {0, 1, 32, 33} < set(checked.trial_degrees()) and max(checked.trial_degrees()) > 100
+    tensors, graph = case(2, 3, 3, "few", 1)
+    output_and_gradients(attend, tensors, graph())
+    assert list(checked._verdicts.values()) == [True]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_residual_and_computed_radial_weights_in_those_shapes(monkeypatch):
     """One part of the tile has no edge."""
     monkeypatch.setattr(compiler, "interpreting", lambda: False)

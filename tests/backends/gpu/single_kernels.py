@@ -23,7 +23,7 @@ from tests.backends.cpu.test_fused import linear, matrix, product_block
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as when a kernel fails its check
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["32", "64"])
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-12}
-DEGREES = [0, 1, 31, 32, 33, 0, 100, *[2] * 30]  # more atoms, and more edges of one, than a warp has lanes
+DEGREES = [0, 1, 31, 32, 33, 0, 101, *[2] * 30]  # more atoms, and more edges of one, than a warp has lanes
 
 
 @pytest.fixture(autouse=True)
