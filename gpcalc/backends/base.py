@@ -124,6 +124,7 @@ class Backend(Protocol):
     """Everything that differs between kinds of device."""
 
     programs_read_tables: bool  # if not, they compute their radial networks
+    most_unsorted: int  # up to so many owned atoms keep their order at a rebuild, and so may keep their plan
 
     def linear(self, linear: Linear, add_to_outputs: bool = False, add_to_gradient: bool = False) -> TileOperation:
         """A linear map. Its actions can add to their results instead of filling them."""

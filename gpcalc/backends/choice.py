@@ -44,5 +44,5 @@ def make_batch_search(batch: Batch, bases: np.ndarray, cutoff: float, workspace:
 
 def make_peers(link: Link, workspace: Workspace) -> Peers:
     """What building a subdomain needs: a way to reach the other ranks, and a neighbour search."""
-    search = backend_for(workspace.device).search(workspace)
-    return Peers(link.rank, link.size, link.all_to_all, search)
+    backend = backend_for(workspace.device)
+    return Peers(link.rank, link.size, link.all_to_all, backend.search(workspace), backend.most_unsorted)

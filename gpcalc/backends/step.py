@@ -40,10 +40,12 @@ class PlannedStep:
         edges: Those within the cutoff. Their arrays go on past the last edge.
     """
 
-    def __init__(self, network: Network, backend: Backend, shard: Shard, cutoff: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self, network: Network, backend: Backend, shard: Shard, cutoff: float, dtype: torch.dtype, most_reused: int
+    ) -> None:
         subdomain = shard.subdomain
         owned = subdomain.plan.owned
-        self.lists = StepLists(shard)
+        self.lists = StepLists(shard, most_reused)
         room = len(self.lists.skin_sites)
         self._listed_lattice = subdomain.lattice
         self._device = shard.workspace.device

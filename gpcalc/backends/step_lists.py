@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpcalc.domain.order import MOST_UNSORTED
 from gpcalc.graph.shard import Shard
 
 _SPARE_SHARE = 0.25
@@ -19,17 +18,17 @@ class StepLists:
     """The attributes that are tensors are named as in the chores that read them.
 
     Attributes:
-        is_reusable: Whether there is room to spare.
+        is_reusable: Whether there is room to spare, as there is with up to `most_reused` owned atoms.
         most_neighbours: No receiver has more edges than this.
         edge_bounds: [owned + 1], the starts of a list in which every receiver has at least its edges.
     """
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, most_reused: int) -> None:
         subdomain = shard.subdomain
         owned = subdomain.plan.owned
         self._device = shard.workspace.device
         self._outline = _outline(shard)
-        self.is_reusable = owned <= MOST_UNSORTED  # more atoms come in a new order after each rebuild
+        self.is_reusable = owned <= most_reused
         self.most_neighbours = _most_neighbours(shard)
         self.edge_bounds = subdomain.edge_starts
         sites = len(subdomain.site_atoms)

@@ -25,7 +25,7 @@ import numpy as np
 
 from gpcalc.domain.halo_plan import HaloPlan
 from gpcalc.domain.lattice import Lattice
-from gpcalc.domain.order import compact_order
+from gpcalc.domain.order import MOST_UNSORTED, compact_order
 from gpcalc.domain.region import EMPTY_BOX, atoms_near, images_in, reach_box
 from gpcalc.errors import InputError
 
@@ -101,6 +101,7 @@ class Peers:
     size: int  # the number of ranks
     all_to_all: AllToAll
     search: Search  # on this rank's threads or device
+    most_unsorted: int = MOST_UNSORTED  # up to so many owned atoms keep the order in which they are given
 
     def refuse_together(self, error: InputError | None) -> None:
         """Raise on every rank if any has an error, so that none is left waiting. Every rank must call it."""
@@ -182,7 +183,7 @@ def build_subdomain(
     owned = len(ids)
     reach = cutoff + skin
     fractional = lattice.wrap(lattice.fractional(positions), origin)
-    compact = compact_order(lattice.cartesian(fractional))
+    compact = compact_order(lattice.cartesian(fractional), peers.most_unsorted)
     owned_rows = np.column_stack([fractional, ids, numbers])[compact]
 
     near = surroundings(owned_rows, lattice, reach, peers.rank, peers.size, peers.all_to_all)

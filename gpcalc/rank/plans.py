@@ -5,7 +5,9 @@ import weakref
 import torch
 
 from gpcalc.backends.base import Backend
+from gpcalc.backends.escn import PlannedEscn
 from gpcalc.backends.step import Network, PlannedStep
+from gpcalc.domain.order import MOST_UNSORTED
 from gpcalc.graph.shard import Shard
 
 _MOST_IDLE_BYTES = 128 * 2**20  # of plans for kept lists; a plan that large is written much faster than it runs
@@ -19,6 +21,8 @@ class Plans:
         self._backend = backend
         self._cutoff = cutoff
         self._dtype = dtype
+        # More atoms come in a new order after each rebuild. And on a GPU, UMA's products would run on the spare room.
+        self._most_reused = MOST_UNSORTED if isinstance(network, PlannedEscn) else backend.most_unsorted
         self._steps: weakref.WeakKeyDictionary[Shard, PlannedStep] = weakref.WeakKeyDictionary()
         self._reusable_step: PlannedStep | None = None
 
@@ -36,7 +40,7 @@ class Plans:
         if step is None or step in self._steps.values() or not step.take(shard):
             step = self._reusable_step = None  # its memory is free for the new one
             shard.workspace.arena.resize()
-            step = PlannedStep(self._network, self._backend, shard, self._cutoff, self._dtype)
+            step = PlannedStep(self._network, self._backend, shard, self._cutoff, self._dtype, self._most_reused)
         if step.lists.is_reusable:
             self._reusable_step = step
         self._steps[shard] = step

@@ -21,6 +21,7 @@ from gpcalc.backends.cpu.training import CpuTrainingWalk
 from gpcalc.backends.placement import Placement
 from gpcalc.backends.plan import Action, Plan
 from gpcalc.backends.training import TrainingWalk
+from gpcalc.domain.order import MOST_UNSORTED
 from gpcalc.domain.subdomain import Search
 from gpcalc.graph.fuser import AttentionInputs, FusedAttention
 from gpcalc.graph.geometry import Geometry
@@ -38,6 +39,7 @@ class CpuBackend:
     """Each method is described in the protocol."""
 
     programs_read_tables = True
+    most_unsorted = MOST_UNSORTED
 
     def linear(self, linear: Linear, add_to_outputs: bool = False, add_to_gradient: bool = False) -> TileOperation:
         return CpuLinear(linear, add_to_outputs, add_to_gradient)

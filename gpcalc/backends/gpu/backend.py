@@ -37,6 +37,7 @@ class GpuBackend:
     """Each method is described in the protocol."""
 
     programs_read_tables = False
+    most_unsorted = 8192  # their features fit in the cache of an A100 or an H100
 
     def linear(self, linear: Linear, add_to_outputs: bool = False, add_to_gradient: bool = False) -> TileOperation:
         return GpuLinear(linear, add_to_outputs, add_to_gradient)

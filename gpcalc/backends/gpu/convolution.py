@@ -15,7 +15,7 @@ from gpcalc.backends.gpu.selfcheck import checked, sample, trial_degrees
 from gpcalc.backends.gpu.sweeps import Binder, GpuTile, Launch, NeedsHost, most_edges_of_a_tile
 from gpcalc.backends.plan import Action, Array, Buffer, Rows
 from gpcalc.backends.radial_tables import RadialTables
-from gpcalc.kernels.gpu.compiler import Kernel, load_kernel
+from gpcalc.kernels.gpu.compiler import Kernel, interpreting, load_kernel
 from gpcalc.kernels.gpu.convolution import Record, generate_convolution, generate_convolution_reverse, generate_records
 from gpcalc.kernels.gpu.source import WARP
 from gpcalc.kernels.irreps import width
@@ -30,6 +30,13 @@ from gpcalc.nn.recompute import pull_back, tiles
 
 _PLAIN_TILE = 256  # receivers; the plain form keeps every edge's message
 _COMPUTED_TILE = 512  # receivers, whose edges' radial weights exist at once
+_PROGRAMS_TO_FILL_A_GPU = 2048
+_MOST_PARTS = 8
+
+
+def _parts_for(receivers: int) -> int:
+    """Among how many programs each receiver's edges are shared. With few atoms, a step waits for the longest loop."""
+    return 1 if interpreting() else min(max(_PROGRAMS_TO_FILL_A_GPU // receivers, 1), _MOST_PARTS)
 
 
 class _Senders(NamedTuple):
@@ -49,6 +56,7 @@ class _Receivers(NamedTuple):
     vectors: Tensor
     records: Tensor  # room for a row for each of these receivers' edges
     bounds: np.ndarray  # [receivers + 1], on the host, as `GraphArrays.edge_bounds`
+    parts: int  # as `_parts_for` gives them
 
     def part(self, rows: slice) -> "_Receivers":
         with_end = slice(rows.start, rows.stop + 1)
@@ -114,12 +122,13 @@ class _Kernels:
             **self._lookup,
         )
         read_records = kernels.reader.bind(
-            count, features=receivers.senders.features, controls=self._controls, **edges, **arrays
+            count, receivers.parts, features=receivers.senders.features, controls=self._controls, **edges, **arrays
         )
         return [write_records, read_records]
 
     def forward(self, receivers: _Receivers, messages: Tensor) -> list[Launch]:
-        return self._bind(self.passes.forward, receivers, messages=messages)
+        launches = self._bind(self.passes.forward, receivers, messages=messages)
+        return launches if receivers.parts == 1 else [messages.zero_, *launches]
 
     def reverse(
         self, receivers: _Receivers, grad_messages: Tensor, grad_vectors: Tensor, grad_features: Tensor | None
@@ -224,7 +233,11 @@ class GpuConvolution:
         table = self._tables.table_if_suitable(elements, for_batch=graph.structure_starts is not None)
         fused = self._computed if table is None else self._kernels_for(table)
         key = self._spec, COMPUTED if table is None else table.order, self._dtype, self._to_features
-        trial = partial(self._trial, sorted(elements), fused.passes)
+
+        def trial(form: _Form) -> list[Tensor]:
+            both_ways = sorted({1, _parts_for(len(trial_degrees()))})
+            return [found for parts in both_ways for found in self._trial(sorted(elements), fused.passes, parts, form)]
+
         return fused.passes, lambda: checked("convolution", key, fused, self._plain, trial)
 
     def _passes(self, order: int) -> _Passes:
@@ -241,7 +254,7 @@ class GpuConvolution:
             self._by_table[table] = _Kernels(self._passes(table.order), arrays)
         return self._by_table[table]
 
-    def _trial(self, elements: list[int], passes: _Passes, form: _Form) -> list[Tensor]:
+    def _trial(self, elements: list[int], passes: _Passes, parts: int, form: _Form) -> list[Tensor]:
         """Messages and gradients on a made-up graph."""
         like = self._radial.last_matrix
 
@@ -260,7 +273,7 @@ class GpuConvolution:
 
         def receivers(kernels: _Pass) -> _Receivers:
             records = like.new_empty(edges, kernels.record_width)
-            return _Receivers(on_device(starts), numbers, senders, vectors, records, starts)
+            return _Receivers(on_device(starts), numbers, senders, vectors, records, starts, parts)
 
         messages = features.new_empty(atoms, width(self._spec.messages))
         grad_messages = sample(like, *messages.shape, seed=2)
@@ -288,7 +301,7 @@ class GpuConvolution:
     def _receivers(graph: GraphArrays, tile: GpuTile, arrays: dict[str, Tensor]) -> _Receivers:
         senders = _Senders(arrays["sender_rows"], arrays["sender_numbers"], arrays["features"])
         edges = senders, arrays["vectors"], arrays["records"], graph.edge_bounds
-        everyone = _Receivers(arrays["edge_starts"], graph.numbers, *edges)
+        everyone = _Receivers(arrays["edge_starts"], graph.numbers, *edges, _parts_for(tile.count))
         return everyone.part(tile.rows)
 
     def forward(self, graph: GraphArrays, senders: Senders, messages: Rows) -> list[Action]:

@@ -18,6 +18,7 @@ from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE, TileBuffer
 from gpcalc.nn.recompute import tiles
 
 TILE = 16384  # atoms whose wide rows exist at once
+_MOST_TILE_BYTES = 1 << 30  # which makes the tiles of the widest networks smaller
 _TILE_FOR_EDGES = 512  # atoms; their sums, and the values of their edges, are far wider still
 _PLAIN_TILE = 256  # atoms; plain forms keep every term of a contraction, or a matrix for each atom
 _ALIGNMENT = 256  # bytes
@@ -106,13 +107,21 @@ def most_edges_of_a_tile(edge_starts: np.ndarray) -> int:
 def _tile_size(sweep: Sweep) -> int:
     if sweep.tiling is Tiling.WHOLE:
         return len(sweep.rows)
-    return min(_TILE_FOR_EDGES if sweep.tiling is Tiling.EDGES else TILE, len(sweep.rows))
+    if sweep.tiling is Tiling.EDGES:
+        return min(_TILE_FOR_EDGES, len(sweep.rows))
+    bytes_per_row = sum(buffer.bytes_for(1) for buffer in _buffers_of(sweep))
+    return min(TILE, max(_MOST_TILE_BYTES // max(bytes_per_row, 1), 1), len(sweep.rows))
+
+
+def _buffers_of(sweep: Sweep) -> list[TileBuffer]:
+    arrays = [array for action in sweep.actions for array in action.all_arrays() if isinstance(array, TileBuffer)]
+    return list(dict.fromkeys(arrays))
 
 
 def _tile_buffers(sweep: Sweep) -> dict[TileBuffer, int]:
     """Each with the bytes of its room."""
-    arrays = [array for action in sweep.actions for array in action.all_arrays()]
-    sizes = {array: array.bytes_for(_tile_size(sweep)) for array in arrays if isinstance(array, TileBuffer)}
+    tile_size = _tile_size(sweep)
+    sizes = {buffer: buffer.bytes_for(tile_size) for buffer in _buffers_of(sweep)}
     return {buffer: size + -size % _ALIGNMENT for buffer, size in sizes.items()}
 
 

@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 from gpcalc.kernels.gpu.building import start_compiling
-from gpcalc.kernels.gpu.source import Module, Source
+from gpcalc.kernels.gpu.source import WIDEST, Module, Source
 from gpcalc.kernels.signature import Array, Binding, SignatureError
 
 Generator = Callable[..., None]  # writes a kernel, given the `Module` and the kernel's description
@@ -54,8 +54,8 @@ class Piece:
         """Wait for the compiler. This raises whatever it has."""
         return self._compiling.result()
 
-    def launch(self, count: int, values: list[Any]) -> None:
-        grid = math.ceil(count / self.code.rows), self.code.programs_per_row, 1
+    def launch(self, count: int, values: list[Any], parts: int) -> None:
+        grid = math.ceil(count / self.code.rows), self.code.programs_per_row, parts
         function = self._function if self._is_interpreted else self.compiled
         function[grid](count, *values)
 
@@ -68,29 +68,36 @@ class Kernel:
         generator(module, *description)
         self.pieces = [Piece(code) for code in module.sources]
         self.signature = module.sources[0].signature
+        self._aligned = set().union(*(code.aligned_arrays for code in module.sources))
 
     def __call__(self, count: int, **tensors: Any) -> None:
         self.bind(count, **tensors)()
 
-    def bind(self, count: int, **tensors: Any) -> Callable[[], None]:
-        """Check the tensors now, and return the function that launches the kernel on them."""
+    def bind(self, count: int, parts: int = 1, **tensors: Any) -> Callable[[], None]:
+        """Check the tensors now, and return the function that launches the kernel on them.
+
+        `parts` is only for a kernel that can share a row's edges among so many programs.
+        """
         binding = Binding(self.signature).with_forms(self.signature.forms_of(tensors))
         binding.check_launch(0, count)
         devices = {tensor.device for tensor in tensors.values()}
         if len(devices) > 1:
             names = " and ".join(sorted(map(str, devices)))
             raise SignatureError(f"the kernel {self.signature.kernel} needs its tensors on one device, not on {names}")
+        for name in self._aligned:
+            if tensors[name].storage_offset() * tensors[name].element_size() % WIDEST:
+                raise self.signature.error(f"needs {name} to begin on a multiple of {WIDEST} bytes")
         values = []
         for argument in self.signature.arguments:
             values.append(tensors[argument.name] if isinstance(argument, Array) else binding.sizes[argument.name])
-        return partial(self.launch, count, values)
+        return partial(self.launch, count, values, parts)
 
-    def launch(self, count: int, values: list[Any]) -> None:
+    def launch(self, count: int, values: list[Any], parts: int) -> None:
         """Queue every piece, with arguments that have been checked."""
         if count == 0:
             return
         for piece in self.pieces:
-            piece.launch(count, values)
+            piece.launch(count, values, parts)
 
 
 @cache

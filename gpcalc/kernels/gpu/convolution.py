@@ -111,7 +111,7 @@ class _Edge:
         self.index = code.let(f"tl.where({self.live}, first + {step}, origin)")
         if PREFETCH:
             sender, first_row = code.let("next_sender"), code.let("next_first_row")
-            _look_ahead(code, layout, f"{step} + 1")
+            _look_ahead(code, layout, f"{step} + parts")
         else:
             _look_ahead(code, layout, step)
             sender, first_row = "next_sender", "next_first_row"
@@ -147,11 +147,10 @@ class _Edge:
 
 def _look_ahead(code: Source, layout: Record, step: str) -> None:
     """Load what an edge's other addresses depend on, a step early. It defines `next_sender` and `next_first_row`."""
-    exists = code.let(f"{step} < edge_count")
-    edge = code.let(f"first + {step}")
-    code.line(f"next_sender = tl.load(senders + {edge}, mask={exists}, other=0)")
+    edge = code.let(f"tl.where({step} < edge_count, first + {step}, origin)")
+    code.line(f"next_sender = tl.load(senders + {edge}, mask=has_edges, other=0)")
     first_row = f"records + ({edge} - origin) * {layout.width} + {layout.slots[_FIRST_ROW]}"
-    code.line(f"next_first_row = tl.load({first_row}, mask={exists}, other=1.0)")  # row 0 has none before it
+    code.line(f"next_first_row = tl.load({first_row}, mask=has_edges, other=0.0)")
 
 
 class _Group(NamedTuple):
@@ -183,15 +182,16 @@ def _groups(module: Module, spec: ConvolutionSpec, held: Callable[[Path], int]) 
 
 
 def _divides(spec: ConvolutionSpec, source: int, per_thread: int) -> bool:
-    """Whether so many channels for each thread fill whole warps, and every block of every row is aligned for them."""
+    """Whether so many channels for each thread fill whole warps, and all blocks begin on multiples of 16 bytes."""
     fills_warps = spec.inputs[source].channels % (WARP * per_thread) == 0
-    return fills_warps and all(block.channels % per_thread == 0 for block in spec.inputs)
+    return fills_warps and all(block.channels % 4 == 0 for block in spec.inputs)
 
 
 def _begin_group(code: Source, spec: ConvolutionSpec, layout: Record, group: _Group, messages: str) -> str:
     """As `_begin`, for a kernel with channels as the lanes.
 
-    `messages` names the argument with a row for each receiver. In the source, `message` points into that row.
+    `messages` names the argument with a row for each receiver. In the source, `message` points into that row, and
+    the program takes every `parts`-th edge from `part` on.
     """
     channels = spec.channels(group.paths[0])
     most_edges = _begin(code, channels, layout, group.per_thread)
@@ -202,18 +202,22 @@ def _begin_group(code: Source, spec: ConvolutionSpec, layout: Record, group: _Gr
     code.size("table_rows")
     code.channels(channels)
     code.line(f"message = {messages} + row * {width(spec.messages)}")
-    _look_ahead(code, layout, step="0")
+    code.line(f"has_edges = tl.zeros_like(edge_count) < {most_edges}")  # any of the rows
+    code.line("part = tl.program_id(2)")
+    code.line("parts = tl.num_programs(2)")
+    code.aligned_arrays |= {"records", "features", messages, "controls"} if group.per_thread > 1 else {"records"}
+    _look_ahead(code, layout, step="part")
     return most_edges
 
 
 def generate_convolution(module: Module, spec: ConvolutionSpec, order: int) -> None:
-    """It fills `messages`."""
+    """It fills `messages`, or if it is launched in several parts, adds to them."""
     layout = Record(spec.max_degree, order, reverse=False)
     for group in _groups(module, spec, held=lambda path: path.output.size + order):
         code = module.kernel()
         most_edges = _begin_group(code, spec, layout, group, "messages")
         sums = {(path, c): code.zeros() for path in group.paths for c in range(path.output.size)}
-        with code.loop(0, most_edges) as step:
+        with code.loop("part", most_edges, "parts") as step:
             edge = _Edge(code, spec, layout, group.paths[0].source, step)
             for path in group.paths:
                 weight = edge.spline_printer(path, order)(spline.weight(order, by_differences=True))
@@ -223,8 +227,10 @@ def generate_convolution(module: Module, spec: ConvolutionSpec, order: int) -> N
                 for c, component in enumerate(spec.forward(path)):
                     for term in summands(component):
                         code.line(f"{sums[path, c]} += {printer(term)}")
-        for (path, c), running in sums.items():
-            code.store(code.at_channels(f"message + {spec.message_offsets(path)[c]}"), running, "present & exist")
+        for branch, write in (("if parts == 1", code.store), ("else", code.add_atomically)):
+            with code.block(branch):
+                for (path, c), running in sums.items():
+                    write(code.at_channels(f"message + {spec.message_offsets(path)[c]}"), running, "present & exist")
 
 
 def generate_convolution_reverse(module: Module, spec: ConvolutionSpec, order: int, to_features: bool) -> None:
@@ -239,9 +245,10 @@ def generate_convolution_reverse(module: Module, spec: ConvolutionSpec, order: i
         code.array("grad_vectors", "edges", 3)
         if to_features:
             code.array("grad_features", "sender_count", width(spec.inputs))
+            code.aligned_arrays |= {"grad_features"} if group.per_thread > 1 else set()
         held = {path: _couple(code, spec, path, coupled[path]) for path in group.paths}
 
-        with code.loop(0, most_edges) as step:
+        with code.loop("part", most_edges, "parts") as step:
             edge = _Edge(code, spec, layout, source, step)
             geometry_sums: dict[int, str] = {}  # the gradients of the length and of the harmonics, by index
             feature_sums: dict[int, str] = {}  # those of the feature's components

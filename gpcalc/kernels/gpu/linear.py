@@ -17,6 +17,8 @@ _COLUMNS = 64  # of a strip, at most
 _DEPTH = 16  # input channels that are multiplied at once
 _INTERPRETED_DEPTH = 256
 _WARPS = 4
+PRECISION = "ieee"
+STAGES = 1
 
 
 class Strip(NamedTuple):
@@ -56,7 +58,7 @@ def generate_linear(module: Module, spec: LinearSpec, accumulate: bool) -> None:
     code = module.kernel()
     code.rows = _ATOMS[code.dtype]
     code.lanes = _COLUMNS
-    code.options |= {"num_warps": _WARPS, "num_stages": 1}  # loading ahead would spill registers
+    code.options |= {"num_warps": _WARPS, "num_stages": STAGES}  # loading ahead would spill registers
     code.programs_per_row = len(strips(spec))
     code.signature.most_rows = 2**31 // max(width(spec.inputs), width(spec.outputs))  # offsets have 32 bits
     code.array("strips", code.programs_per_row, len(Strip._fields), dtype="int32")
@@ -80,7 +82,7 @@ def generate_linear(module: Module, spec: LinearSpec, accumulate: bool) -> None:
 
     sums = code.zeros()
     code.line("done = start")
-    with code.while_(f"done < tl.minimum(start + {code.rows}, count)"):
+    with code.block(f"while done < tl.minimum(start + {code.rows}, count)"):
         code.line("slot = tl.load(sorted_slots + done)")
         code.line("chosen = row_slot == slot")
         _add_product(code, sums, _INTERPRETED_DEPTH if module.for_interpreter else _DEPTH)
@@ -103,4 +105,4 @@ def _add_product(code: Source, sums: str, step_size: int) -> None:
         down = code.let(f"{step} + tl.arange(0, {step_size})[:, None]")
         left = code.load(f"inputs + ({source} + {across})", f"chosen & ({across} < depth)")
         right = code.load(f"{matrix} + ({down} * matrix_width + column)", f"exist & ({down} < depth)")
-        code.line(f'{sums} = tl.dot({left}, {right}, {sums}, input_precision="ieee", out_dtype={code.real})')
+        code.line(f'{sums} = tl.dot({left}, {right}, {sums}, input_precision="{PRECISION}", out_dtype={code.real})')

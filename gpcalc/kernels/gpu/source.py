@@ -94,6 +94,7 @@ class Source:
         self.programs_per_row = 1
         self.options = {"num_warps": 1, "enable_fp_fusion": True}  # for Triton's compiler
         self.signature = Signature(name)
+        self.aligned_arrays: set[str] = set()  # the arguments that must begin on a multiple of `WIDEST` bytes
         self._lines: list[str] = []
         self._depth = 1  # of the indentation
         self._names = (f"v{number}" for number in itertools.count())
@@ -201,7 +202,7 @@ class Source:
         return self.let(f"tl.sum({value}, axis=1, keep_dims=True)")
 
     @contextmanager
-    def loop(self, start: object, stop: object, step: int = 1) -> Iterator[str]:
+    def loop(self, start: object, stop: object, step: object = 1) -> Iterator[str]:
         index = next(self._names)
         self.line(f"for {index} in range({start}, {stop}, {step}):")
         self._depth += 1
@@ -209,8 +210,9 @@ class Source:
         self._depth -= 1
 
     @contextmanager
-    def while_(self, condition: str) -> Iterator[None]:
-        self.line(f"while {condition}:")
+    def block(self, head: str) -> Iterator[None]:
+        """Such as "while a < b", "if a" or "else"."""
+        self.line(f"{head}:")
         self._depth += 1
         yield
         self._depth -= 1

@@ -71,6 +71,15 @@ def test_receivers_with_few_edges_and_with_many(monkeypatch, channels):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("channels", [3, 32])
+def test_edges_that_are_shared_among_programs(monkeypatch, channels):
+    """Some parts get no edge, and others several."""
+    monkeypatch.setattr(compiler, "interpreting", lambda: False)
+    monkeypatch.setattr("gpcalc.backends.gpu.convolution._parts_for", lambda receivers: 3)
+    assert_block_matches(lambda: product_block(channels), degrees=[0, 1, 7])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_attention_with_few_edges_and_with_many(monkeypatch):
     """Its own check compares it with the plain form, here with a GPU's numbers of edges."""
     monkeypatch.setattr(compiler, "interpreting", lambda: False)
@@ -107,7 +116,7 @@ def test_a_faulty_kernel_warns_and_the_plain_one_takes_over(monkeypatch, mistake
     with pytest.warns(UserWarning, match=message) as caught:
         assert_block_matches(lambda: product_block(5))
         assert_accurate(output_and_gradients(attend, tensors, graph()), tensors, graph())
-    assert [str(warning.message).split()[2] for warning in caught] == ["contraction", "convolution", "attention"]
+    assert [str(warning.message).split()[2] for warning in caught] == ["convolution", "contraction", "attention"]
 
 
 def test_faulty_node_kernels_give_way_to_plain_forms_in_small_tiles(monkeypatch):

@@ -115,13 +115,13 @@ def open_device(name, tf32):
 
     launch, start = Kernel.launch, Link.start_all_to_all
 
-    def launch_on_host(self, count, arguments):
+    def launch_on_host(self, count, arguments, parts):
         tensors = [argument for argument in arguments if torch.is_tensor(argument)]
         assert all(isinstance(tensor, OnDevice) and tensor.is_contiguous() for tensor in tensors)
         for _ in self.pieces:
             _note(self.signature.kernel, (count, arguments))
         with _disable_current_modes():
-            launch(self, count, [getattr(argument, "held", argument) for argument in arguments])
+            launch(self, count, [getattr(argument, "held", argument) for argument in arguments], parts)
 
     def start_through_host(*arguments):  # with NCCL it would not
         with _waits(allowed=True):
