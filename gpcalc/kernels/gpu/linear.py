@@ -5,9 +5,10 @@ It is a blocked matrix product. A program takes consecutive atoms of an order th
 one pass in nearly all programs of a large tile.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from gpcalc.kernels.gpu.source import Module, Source
+from gpcalc.kernels.gpu.source import WIDEST, Module, Source
 from gpcalc.kernels.irreps import offsets, width
 from gpcalc.kernels.ops.linear import LinearSpec
 from gpcalc.kernels.signature import ROWS
@@ -19,6 +20,7 @@ _INTERPRETED_DEPTH = 256
 _WARPS = 4
 PRECISION = "ieee"
 STAGES = 1
+ALIGNED = True
 
 
 class Strip(NamedTuple):
@@ -71,8 +73,17 @@ def generate_linear(module: Module, spec: LinearSpec, accumulate: bool) -> None:
     for dimension in ("weight_count", "input_width", "output_width"):
         code.size(dimension)
 
+    # If all blocks allow it, a thread loads four channels at once. Triton must be told that they do.
+    is_aligned = ALIGNED and all(block.channels % 4 == 0 for block in (*spec.inputs, *spec.outputs))
+    if is_aligned:
+        code.aligned_arrays |= {"weights", "inputs", "outputs"}
+
+    def in_fours(address: str) -> str:
+        return f"tl.multiple_of({address}, [{WIDEST}, {WIDEST}])" if is_aligned else address
+
     for index, field in enumerate(Strip._fields):
-        code.line(f"{field} = tl.load(strips + tl.program_id(1) * {len(Strip._fields)} + {index})")
+        value = f"tl.load(strips + tl.program_id(1) * {len(Strip._fields)} + {index})"
+        code.line(f"{field} = tl.multiple_of({value}, 4)" if is_aligned else f"{field} = {value}")
     code.line(f"start = tl.program_id(0) * {code.rows}")
     code.line(f"place = start + tl.arange(0, {code.rows})[:, None]")
     code.line("present = place < count")
@@ -85,24 +96,24 @@ def generate_linear(module: Module, spec: LinearSpec, accumulate: bool) -> None:
     with code.block(f"while done < tl.minimum(start + {code.rows}, count)"):
         code.line("slot = tl.load(sorted_slots + done)")
         code.line("chosen = row_slot == slot")
-        _add_product(code, sums, _INTERPRETED_DEPTH if module.for_interpreter else _DEPTH)
+        _add_product(code, sums, _INTERPRETED_DEPTH if module.for_interpreter else _DEPTH, in_fours)
         code.line("done += tl.sum(chosen.to(tl.int32))")
 
     row = code.let("tl.load(order + place, mask=present, other=0)")
-    target = code.let(f"outputs + ({row} * output_width + first_output + column)")
+    target = code.let(in_fours(f"outputs + ({row} * output_width + first_output + column)"))
     result = code.let(f"{sums} + {code.load('bias + first_output + column', 'exist')}")
     if accumulate:
         result = code.let(f"{result} + {code.load(target, 'present & exist')}")
     code.store(target, result, "present & exist")
 
 
-def _add_product(code: Source, sums: str, step_size: int) -> None:
+def _add_product(code: Source, sums: str, step_size: int, in_fours: Callable[[str], str]) -> None:
     """Add the product of the `chosen` rows and the matrix of `slot`."""
     source = code.let("tl.load(order + place, mask=chosen, other=0) * input_width + first_input")
     matrix = code.let("weights + slot.to(tl.int64) * weight_count + first_weight")
     with code.loop(0, "depth", step_size) as step:
         across = code.let(f"{step} + tl.arange(0, {step_size})[None, :]")
         down = code.let(f"{step} + tl.arange(0, {step_size})[:, None]")
-        left = code.load(f"inputs + ({source} + {across})", f"chosen & ({across} < depth)")
-        right = code.load(f"{matrix} + ({down} * matrix_width + column)", f"exist & ({down} < depth)")
+        left = code.load(in_fours(f"inputs + ({source} + {across})"), f"chosen & ({across} < depth)")
+        right = code.load(in_fours(f"{matrix} + ({down} * matrix_width + column)"), f"exist & ({down} < depth)")
         code.line(f'{sums} = tl.dot({left}, {right}, {sums}, input_precision="{PRECISION}", out_dtype={code.real})')
