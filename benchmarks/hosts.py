@@ -6,7 +6,8 @@ Each host is a network namespace. A virtual cable joins it to a bridge, which li
                                            ├─ the bridge "switch"
     host 1: "wire", 192.0.2.2 ─── "port1" ─┘
 
-The addresses are from a range that is reserved for examples. The hosts share the machine's files and cores.
+The addresses are from a range that is reserved for examples. The hosts share the machine's files and cores, and its
+name too, unless they are `named`.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ import os
 import secrets
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +24,9 @@ from typing import Any, Self
 import psutil
 
 CHECKOUT = Path(__file__).parents[1]
+
+# It runs in namespaces of its own for mounts and for the host's name, so the machine keeps its name and its file.
+_TAKE_NAME = 'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"'
 
 _RAY_PORT = 6379
 _RAY_STORE_BYTES = 80_000_000  # about the least that Ray accepts
@@ -47,13 +52,20 @@ def why_no_namespaces() -> str | None:
 
 
 class Hosts:
-    """A context in which `count` hosts exist, numbered from zero. At its end, all that runs on them is killed."""
+    """A context in which `count` hosts exist, numbered from zero. At its end, all that runs on them is killed.
 
-    def __init__(self, count: int) -> None:
+    Args:
+        count: How many.
+        named: Whether they are called node0, node1 and so on. Each then has its own /etc/hosts, in `hosts_files`.
+    """
+
+    def __init__(self, count: int, named: bool = False) -> None:
         label = f"gpcalc-{secrets.token_hex(4)}"  # so that several sets of hosts can exist at once
         self._switch = f"{label}-switch"
-        self._names = [f"{label}-{host}" for host in range(count)]
+        self._namespaces = [f"{label}-{host}" for host in range(count)]
         self.addresses = [f"192.0.2.{host + 1}" for host in range(count)]
+        self.names = [f"node{host}" for host in range(count)] if named else []
+        self.hosts_files: list[Path] = []
         self._started: list[subprocess.Popen] = []
         self._variables = {
             "PYTHONPATH": str(CHECKOUT),
@@ -65,19 +77,27 @@ class Hosts:
     def __enter__(self) -> Self:
         # If a command fails, the stack undoes those before it. Otherwise `__exit__` takes it over.
         with contextlib.ExitStack() as stack:
-            for name in (self._switch, *self._names):
+            if self.names:
+                self._write_hosts_files(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            for name in (self._switch, *self._namespaces):
                 _ip(f"netns add {name}")
                 stack.callback(_ip, f"netns del {name}")
             _ip(f"-n {self._switch} link add name switch up type bridge")
-            for host in range(len(self._names)):
+            for host in range(len(self._namespaces)):
                 self._plug_in(host)
                 stack.callback(self.kill, host)
             self._stack = stack.pop_all()
         return self
 
+    def _write_hosts_files(self, folder: Path) -> None:
+        lines = [f"{address} {name}\n" for address, name in zip(self.addresses, self.names, strict=True)]
+        self.hosts_files = [folder / name for name in self.names]
+        for path in self.hosts_files:
+            path.write_text("".join(["127.0.0.1 localhost\n", *lines]))
+
     def _plug_in(self, host: int) -> None:
         """Lay a host's cable to the bridge, and give the host its address and its loopback."""
-        name = self._names[host]
+        name = self._namespaces[host]
         _ip(f"link add wire netns {name} type veth peer name port{host} netns {self._switch}")
         _ip(f"-n {self._switch} link set port{host} master switch up")
         _ip(f"-n {name} address add {self.addresses[host]}/24 dev wire")
@@ -91,7 +111,10 @@ class Hosts:
 
     def command(self, host: int, *words: object) -> list[str]:
         """Return the command that runs `words` on a host."""
-        return ["ip", "netns", "exec", self._names[host], *map(str, words)]
+        if self.names:
+            naming = "unshare", "--uts", "--mount", "sh", "-c", _TAKE_NAME, "sh"
+            words = (*naming, self.names[host], self.hosts_files[host], *words)
+        return ["ip", "netns", "exec", self._namespaces[host], *map(str, words)]
 
     def start(
         self, host: int, *words: object, environment: dict[str, str] | None = None, **options: Any
@@ -111,7 +134,7 @@ class Hosts:
 
     def pids(self, host: int) -> list[int]:
         """List the processes on a host. Only what was started here, and its children, can be among them."""
-        output = subprocess.check_output(["ip", "netns", "pids", self._names[host]])
+        output = subprocess.check_output(["ip", "netns", "pids", self._namespaces[host]])
         return [int(pid) for pid in output.split()]
 
     def kill(self, host: int) -> None:
