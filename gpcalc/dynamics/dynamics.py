@@ -311,11 +311,12 @@ class Dynamics(MolecularDynamics):
             self._tutor.watch.forget_energies(first_step)
         self._course = course
         has_results = False
-        try:
-            journey.run(first_step + steps, deadline, interrupts)
-            has_results = True
-        finally:
-            with interrupts.held():
+        with interrupts.held():
+            try:
+                with interrupts.released():
+                    journey.run(first_step + steps, deadline, interrupts)
+                has_results = True
+            finally:
                 point = journey.point
                 self._course = replace(course, point=point)
                 self._course.show_in(atoms)

@@ -104,23 +104,23 @@ def _advance_on_ranks(steps: int, dynamics: Dynamics, keeper: _Keeper) -> None:
     """Make the steps, stopping the ranks only for a frame, a row or a checkpoint.
 
     However `Dynamics` ends, it is at a whole step. If that step's frame or row is missing, the resume writes it.
-    Signals are held back during every write, and at no other time.
+    Signals are held back during every write, and on the way from an error to the last save.
     """
     directory = keeper.directory
     stops = cast(Generator, dynamics.stops(steps, directory.intervals, keeper.checkpoint_seconds))
     with contextlib.closing(stops):
         next(stops)  # an input that cannot run must not replace anything
         keeper.begin()
-        try:
-            with keeper.interrupts.held():
+        with keeper.interrupts.held():
+            try:
                 directory.record()
-            for _ in stops:
-                dynamics.atoms.get_potential_energy()  # an observer may have moved the atoms
-                with keeper.interrupts.held():
-                    directory.record()
-                keeper.save_if_due()
-        finally:
-            with keeper.interrupts.held():
+                with keeper.interrupts.released():
+                    for _ in stops:
+                        dynamics.atoms.get_potential_energy()  # an observer may have moved the atoms
+                        with keeper.interrupts.held():
+                            directory.record()
+                        keeper.save_if_due()
+            finally:
                 directory.settle_at(keeper.state())
 
 
@@ -134,16 +134,17 @@ def _advance_with_ase(steps: int, dynamics: MolecularDynamics, keeper: _Keeper) 
     dynamics.atoms.get_forces()  # an input that cannot run must not replace anything
     state = keeper.state()
     keeper.begin()
-    try:
-        # ASE yields once before the first step, and then after each.
-        for _ in dynamics.irun(steps):
-            dynamics.atoms.get_potential_energy()  # a long calculation must not happen while signals are held
-            with keeper.interrupts.held():
-                directory.record()
-                state = keeper.state()
-            keeper.save_if_due()
-    finally:
-        with keeper.interrupts.held():
+    with keeper.interrupts.held():
+        try:
+            with keeper.interrupts.released():
+                # ASE yields once before the first step, and then after each.
+                for _ in dynamics.irun(steps):
+                    dynamics.atoms.get_potential_energy()  # a long calculation must not happen while signals are held
+                    with keeper.interrupts.held():
+                        directory.record()
+                        state = keeper.state()
+                    keeper.save_if_due()
+        finally:
             try:
                 directory.settle_at(state)
             finally:

@@ -3,12 +3,15 @@
 Python raises KeyboardInterrupt wherever the main thread happens to be, and by default SIGTERM, which a scheduler sends
 at the end of a job's time, ends the process with no clean-up at all. Long runs use `Interrupts` instead:
 
-    with Interrupts() as interrupts:
+    with Interrupts() as interrupts, interrupts.held():
         try:
-            compute()  # a signal raises here at once
+            with interrupts.released():
+                compute()  # a signal raises here at once
         finally:
-            with interrupts.held():
-                save()  # a signal waits until this is done
+            save()  # a signal waits until this is done
+
+The hold begins outside the `try`. If it began in the `finally`, a signal that closely follows an error could come just
+before it, and skip the save. A scheduler's SIGTERM does follow closely on the death of a peer that got it first.
 """
 
 import contextlib
