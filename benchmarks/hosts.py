@@ -137,6 +137,11 @@ class Hosts:
         output = subprocess.check_output(["ip", "netns", "pids", self._namespaces[host]])
         return [int(pid) for pid in output.split()]
 
+    def listening(self, host: int) -> list[str]:
+        """List the address of each TCP socket that listens on a host."""
+        table = subprocess.check_output(self.command(host, "ss", "-ltn", "--no-header"), text=True)
+        return [line.split()[3].rpartition(":")[0] for line in table.splitlines()]
+
     def kill(self, host: int) -> None:
         """Kill every process on a host, as if it had crashed, and any that those start meanwhile."""
         while pids := self.pids(host):

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
+from unittest import mock
 
 from gpcalc.errors import InputError, WorkerError
 from gpcalc.pool.launchers.base import Launcher, PoolShape, RankHandle
@@ -21,6 +22,7 @@ from gpcalc.runtime.resources import MOST_DEFAULT_RANKS, usable_cores
 
 try:
     import ray
+    from ray._private import ray_constants
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError as error:
     raise InputError('launcher="ray" needs Ray: install gpcalc with its extra, gpcalc[ray]') from error
@@ -85,7 +87,7 @@ class RayLauncher(Launcher):
             if os.environ.get("RAY_ADDRESS"):
                 ray.init()
             else:
-                ray.init(address="local", num_cpus=usable_cores(), include_dashboard=False)
+                _start_cluster_on_loopback()
                 RayLauncher._own_cluster = ray.get_runtime_context().gcs_address
         self._users.add(self)
 
@@ -152,6 +154,15 @@ class RayLauncher(Launcher):
             invite=invite,
             check=check,
         )
+
+
+def _start_cluster_on_loopback() -> None:
+    """Start a local cluster. Ray would listen on every interface, and it exchanges a loopback address that it is given.
+
+    Its switch against that is a variable which it reads as it is imported, so the value that it has read is changed.
+    """
+    with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True):
+        ray.init(address="local", num_cpus=usable_cores(), include_dashboard=False)
 
 
 def _shape(settings: Settings, nodes: Sequence[Resources]) -> PoolShape:

@@ -72,6 +72,20 @@ def test_with_no_cluster_the_example_starts_a_local_one():
         assert "steps 11," in output and output.split()[-1] == "False"
 
 
+def test_a_local_cluster_listens_on_loopback_and_wants_a_token(tmp_path):
+    lines = [
+        "import os; del os.environ['RAY_AUTH_MODE'], os.environ['RAY_AUTH_TOKEN']",
+        "import gpcalc; calc = gpcalc.GPCalculator(launcher='ray', workers=1).start()",
+        "print('started', flush=True); input()",
+    ]
+    with Hosts(1, named=True) as hosts:  # by its name, Ray finds the host's outward address
+        run = hosts.start(0, sys.executable, "-c", "\n".join(lines), environment={"HOME": str(tmp_path)})
+        assert run.stdout.readline() == "started\n", run.stderr.read()
+        assert set(hosts.listening(0)) <= {"127.0.0.1", "[::ffff:127.0.0.1]"} and hosts.listening(0)
+        assert (tmp_path / ".ray" / "auth_token").stat().st_mode & 0o777 == 0o600
+        run.communicate("\n", timeout=120)
+
+
 def test_the_shape_of_a_pool_follows_the_nodes():
     from gpcalc import GPCalculator
     from gpcalc.pool.launchers.on_ray import _shape
