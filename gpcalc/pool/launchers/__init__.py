@@ -19,5 +19,8 @@ Invitation, the keeper calls back, and the driver answers with a LaunchOrder.
     remote.py        the driver's side: RemoteRank, and `gather_ranks`
     network.py       authenticated TCP connections
     cluster_job.py   ClusterJob: what torchrun, srun or mpirun says about this task
-    tasks.py         how the tasks meet. OtherTasks holds the first task's lines to the rest.
+    tasks.py         OtherTasks holds the first task's lines to the rest, which serve it
+    meeting.py       how those lines are made: where the first task listens, and the others call
+    trust.py         Trust: which secret the tasks prove to each other
+    secret_files.py  the private files in which they leave secrets
 """

@@ -26,6 +26,9 @@ def attach(timeout: float = 300.0) -> None:
     exit when the script ends. Call it before anything that must not happen once per task, such as writing a file. A
     second call does nothing.
 
+    The tasks admit only those who know a secret: `GPCALC_SECRET` if it is set, and otherwise a random one from the
+    launcher or from a private file. If they have no private way to share one, they go on with a warning.
+
     Args:
         timeout: Seconds that the tasks wait for each other.
 
@@ -92,7 +95,7 @@ def _shape(other_tasks: OtherTasks, settings: Settings) -> PoolShape:
     if settings.workers not in (None, len(tasks)):
         raise InputError(f"workers={settings.workers}, but the job has {len(tasks)} tasks, each with one rank")
     devices = _devices(tasks, settings.device)
-    fewest_cores = min(_own_cores(task, tasks, other_tasks.job.counts_cores_per_task) for task in tasks)
+    fewest_cores = min(_own_cores(task, tasks) for task in tasks)
     return PoolShape(devices, settings.threads or max(fewest_cores, 1))
 
 
@@ -114,9 +117,15 @@ def _devices(tasks: list[Task], wanted: str | tuple[str, ...]) -> tuple[str, ...
     return tuple(devices)
 
 
-def _own_cores(task: Task, tasks: list[Task], counted_per_task: bool) -> int:
-    """Return how many cores a task has to itself. Tasks that may run on the same cores divide them."""
+def _own_cores(task: Task, tasks: list[Task]) -> int:
+    """Return how many cores a task has to itself. Each limit is divided once, among the tasks that it holds for."""
     sharers = sum(other.host_cores == task.host_cores for other in tasks)
-    cores = task.usable_cores if counted_per_task else task.usable_cores // sharers
-    share_of_allowed = len(task.host_cores.cores) // sharers  # zero where the system does not list them
-    return min(cores, share_of_allowed) if share_of_allowed else cores
+    on_host = sum(other.host_cores.host == task.host_cores.host for other in tasks)
+    # Where SLURM's grant to each task is what limits the usable cores, they are divided already.
+    is_divided = task.usable_cores == task.granted_to_task
+    limits = [task.usable_cores if is_divided else task.usable_cores // sharers]
+    if task.host_cores.cores:  # some systems do not list them
+        limits.append(len(task.host_cores.cores) // sharers)
+    if task.granted_on_host:  # torchrun or mpirun may start more tasks than SLURM knows of
+        limits.append(task.granted_on_host // on_host)
+    return min(limits)

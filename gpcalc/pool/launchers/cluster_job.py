@@ -1,5 +1,6 @@
 """What torchrun, mpirun or srun has told this process about the cluster job in which it is one task."""
 
+import itertools
 import os
 import re
 import zlib
@@ -11,6 +12,10 @@ _PORTS = range(20000, 30000)  # below those that the system hands out
 _PORTS_TRIED = 4
 _HIGHEST_PORT = 65535
 
+# Up to version 4, Open MPI's mpirun draws a random key for each job, and puts it only into the tasks' environment.
+_OPEN_MPI_KEY = "OMPI_MCA_orte_precondition_transports"
+_SIGN_OF_OPEN_MPI_4 = "OMPI_MCA_orte_hnp_uri"
+
 
 class _Variables(NamedTuple):
     """The names of the environment variables that one launcher sets."""
@@ -19,6 +24,19 @@ class _Variables(NamedTuple):
     size: str  # the number of tasks
     on_host: str | None  # the number of tasks on this host
     identity: tuple[str, ...]  # these are equal in all tasks of a job, and together differ between jobs
+
+
+class MeetingPlace(NamedTuple):
+    """An address at which the first task may listen.
+
+    Attributes:
+        seal: It is proved along with the secret. It names the job, and what the tasks have derived of the address. So
+            a stranger who listens at one of the other places cannot pass a task's handshake on to the first task.
+    """
+
+    host: str
+    port: int
+    seal: bytes
 
 
 # One launcher may run inside another, as torchrun does under srun. The innermost comes first.
@@ -33,7 +51,7 @@ _LAUNCHERS = (
         task="OMPI_COMM_WORLD_RANK",
         size="OMPI_COMM_WORLD_SIZE",
         on_host="OMPI_COMM_WORLD_LOCAL_SIZE",
-        identity=("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", "SLURM_JOB_ID"),
+        identity=("PMIX_NAMESPACE", _OPEN_MPI_KEY, "SLURM_JOB_ID"),
     ),
     _Variables(
         task="PMI_RANK",
@@ -45,7 +63,7 @@ _LAUNCHERS = (
         task="SLURM_PROCID",
         size="SLURM_STEP_NUM_TASKS",  # not SLURM_NTASKS, which a batch script has too
         on_host=None,
-        identity=("SLURM_JOB_ID", "SLURM_STEP_ID"),
+        identity=("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
     ),
 )
 
@@ -58,34 +76,48 @@ class ClusterJob(NamedTuple):
     evidence: str = ""  # the variable that gave the size, for messages
     one_host: bool = True  # whether all tasks are known to be on this host
     identity: str = ""  # the same in every task
-    counts_cores_per_task: bool = False  # whether the usable cores are this task's alone, as under srun
+    by_open_mpi: bool = False  # whether Open MPI's mpirun has started the tasks
 
     @property
-    def secret(self) -> bytes:
-        """What the tasks prove to each other. Without GPCALC_SECRET, other users of the cluster can guess it."""
-        return f"{self.identity} {os.environ.get('GPCALC_SECRET', '')}".encode()
+    def given_secret(self) -> bytes:
+        """The secret that the user or the launcher has given to every task. It is empty if there is none."""
+        secret = os.environ.get("GPCALC_SECRET", "")
+        if not secret and self.by_open_mpi and _SIGN_OF_OPEN_MPI_4 in os.environ:
+            secret = os.environ.get(_OPEN_MPI_KEY, "")
+        return os.fsencode(secret)
 
-    def meeting_place(self) -> tuple[str, list[int]]:
-        """Return the first task's host, and the ports of which it takes the first that is free."""
+    def meeting_places(self) -> list[MeetingPlace]:
+        """Return the places, of which the first task takes the first that is free, and the others try all."""
         given_host, given_port = _given_address()
-        host = given_host or self._first_host()
-        if given_port:
-            return host, [given_port]
         # Every task derives the same ports from the job's identity, and another job most likely derives others.
         start = zlib.crc32(self.identity.encode()) % (len(_PORTS) - _PORTS_TRIED)
-        return host, list(_PORTS[start : start + _PORTS_TRIED])
+        ports = [given_port] if given_port else _PORTS[start : start + _PORTS_TRIED]
+        hosts = [given_host] if given_host else self._first_hosts()
+        places = []
+        for host, port in itertools.product(hosts, ports):
+            # What is given may differ between the tasks, as it does behind a forwarded port.
+            seal = [self.identity, "" if given_host else host, "" if given_port else port]
+            places.append(MeetingPlace(host, port, repr(seal).encode()))
+        return places
 
-    def _first_host(self) -> str:
+    def _first_hosts(self) -> list[str]:
+        """Return the hosts on which the first task may be. That task itself knows which it is."""
         if self.one_host:
-            return "127.0.0.1"
-        nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", "")
-        host = os.environ.get("MASTER_ADDR") or first_node(nodes)
-        if not host:
+            return ["127.0.0.1"]
+        if os.environ.get("MASTER_ADDR"):
+            return [os.environ["MASTER_ADDR"]]
+        of_job = first_node(os.environ.get("SLURM_JOB_NODELIST", ""))
+        of_step = first_node(os.environ.get("SLURM_STEP_NODELIST", "")) or of_job
+        if not of_step:
             raise InputError(
                 "the tasks are on several hosts, and this launcher does not say where the first one is: "
                 "set GPCALC_ADDRESS to its host's name in every task"
             )
-        return host
+        # mpirun reaches the other nodes through a step that leaves out its own. The first task is on that node, the
+        # job's first, unless mpirun was told to use only others.
+        if self.by_open_mpi and self.task > 0 and of_job not in ("", of_step):
+            return [of_job, of_step]
+        return [of_step]
 
 
 def current_job() -> ClusterJob:
@@ -109,8 +141,18 @@ def _read_job(names: _Variables) -> ClusterJob:
         evidence=f"{names.size}={size}",
         one_host=one_host,
         identity=" ".join([size, *identity_parts]),
-        counts_cores_per_task=started_by_srun,
+        by_open_mpi=names.task == "OMPI_COMM_WORLD_RANK",
     )
+
+
+def slurm_cores() -> tuple[int, int]:
+    """Return the cores that SLURM has granted to each of its tasks, and to all on this host. Zero means unknown."""
+
+    def count(name: str) -> int:
+        text = os.environ.get(name, "")
+        return int(text) if text.isdigit() else 0
+
+    return count("SLURM_CPUS_PER_TASK"), count("SLURM_CPUS_ON_NODE")
 
 
 def _given_address() -> tuple[str, int]:

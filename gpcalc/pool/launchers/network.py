@@ -3,9 +3,10 @@
 The proofs are the challenges of `multiprocessing.connection`. A handshake goes like this:
 
 1. The listener sends a greeting, which names the version of gpcalc's messages.
-2. The listener challenges the caller.
-3. The caller challenges the listener.
-4. The caller introduces itself, in the first pickle of the connection.
+2. The caller makes a claim: a short text that says which secret it will prove, if the listener knows several.
+3. The listener challenges the caller.
+4. The caller challenges the listener.
+5. The caller introduces itself, in the first pickle of the connection.
 
 Nothing is encrypted, so this keeps out strangers who can connect, but not those who can alter the traffic.
 """
@@ -25,10 +26,12 @@ import psutil
 from gpcalc.protocol.channel import Channel
 
 Address = tuple[str, int]
+SecretFor = Callable[[str], bytes | None]  # gives the secret for a stranger's or a friend's claim, or None to refuse
 
 HANDSHAKE_PATIENCE = 10.0  # seconds, for a whole handshake
 _POLL = 0.1  # seconds between calls of `check`, while nobody connects
-_GREETING = b"gpcalc 3"  # the number changes with the messages
+_GREETING = b"gpcalc 4"  # the number changes with the messages
+_LONGEST_CLAIM = 200  # bytes
 
 # Each side proves itself with its own key, which is one of these followed by the secret. With one key for both, a
 # stranger who is challenged could pose as a listener, and have another caller work out the answer.
@@ -47,7 +50,7 @@ class Call(NamedTuple):
 
 
 def connect(
-    address: Address, secret: bytes, introduction: object, patience: float = HANDSHAKE_PATIENCE
+    address: Address, secret: bytes, introduction: object, patience: float = HANDSHAKE_PATIENCE, claim: str = ""
 ) -> socket.socket:
     """Call a listener, and return a blocking socket. Nothing is sent unless the listener greets as gpcalc does.
 
@@ -60,6 +63,7 @@ def connect(
         with _handshake(connection, patience) as peer:
             if peer.recv_bytes(maxlength=len(_GREETING)) != _GREETING:
                 raise AuthenticationError("wrong greeting")
+            peer.send_bytes(claim.encode())
             answer_challenge(peer, _CALLER + secret)
             deliver_challenge(peer, _LISTENER + secret)
             Channel(connection).send(introduction)
@@ -68,13 +72,17 @@ def connect(
 
 
 def accept(
-    listener: socket.socket, secret: bytes, count: int, patience: float, check: Callable[[], None] = lambda: None
+    listener: socket.socket,
+    secret_for: SecretFor,
+    count: int,
+    patience: float,
+    check: Callable[[], None] = lambda: None,
 ) -> list[Call]:
     """Accept callers that know the secret, one after the other, and hang up on all others.
 
     Args:
         listener: A listening socket.
-        secret: What both ends must know.
+        secret_for: Says what both ends must know.
         count: How many callers are expected.
         patience: If no caller proves itself for so many seconds, fewer than `count` are returned.
         check: It is called again and again during the wait, and may raise to end it.
@@ -86,7 +94,7 @@ def accept(
         while len(calls) < count and time.monotonic() < deadline:
             check()
             try:
-                call = _accept_one(listener, secret, min(patience, HANDSHAKE_PATIENCE))
+                call = _accept_one(listener, secret_for, min(patience, HANDSHAKE_PATIENCE))
             except OSError:  # nobody has called, or a stranger has
                 continue
             on_failure.enter_context(call.connection)
@@ -96,13 +104,16 @@ def accept(
     return calls
 
 
-def _accept_one(listener: socket.socket, secret: bytes, patience: float) -> Call:
+def _accept_one(listener: socket.socket, secret_for: SecretFor, patience: float) -> Call:
     """The listener's side of the handshake."""
     connection, _ = listener.accept()
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(connection)
         with _handshake(connection, patience) as peer:
             peer.send_bytes(_GREETING)
+            secret = secret_for(peer.recv_bytes(maxlength=_LONGEST_CLAIM).decode(errors="replace"))
+            if secret is None:
+                raise AuthenticationError("the claim is refused")
             deliver_challenge(peer, _CALLER + secret)
             answer_challenge(peer, _LISTENER + secret)
             introduction = Channel(connection).receive()

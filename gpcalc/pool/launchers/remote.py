@@ -133,7 +133,7 @@ def gather_ranks(
             _, port = listener.getsockname()
             for rank in range(size):
                 invite(Invitation((host, port), secret, rank))
-            calls = accept(listener, secret, call_count, patience, check)
+            calls = accept(listener, lambda _claim: secret, call_count, patience, check)
             for call in calls:
                 on_failure.enter_context(call.connection)
 

@@ -1,4 +1,4 @@
-"""How the tasks of a cluster job meet. The first task goes on as the driver, and the others serve it as keepers.
+"""The tasks of a cluster job. The first goes on as the driver, and the others serve it as keepers.
 
 Each other task has one line to the first, for the life of the script. An `Invitation` comes down it whenever a pool
 starts, and a dismissal when the script ends.
@@ -10,19 +10,19 @@ import ipaddress
 import socket
 import sys
 import threading
-import time
 from typing import NamedTuple, NoReturn
 
 from gpcalc.errors import WorkerError
 from gpcalc.pool.gpus import visible_gpus
-from gpcalc.pool.launchers.cluster_job import ClusterJob
+from gpcalc.pool.launchers.cluster_job import ClusterJob, slurm_cores
 from gpcalc.pool.launchers.forks import ForkSafe
 from gpcalc.pool.launchers.keeper import HostCores, Invitation, keep_rank
-from gpcalc.pool.launchers.network import HANDSHAKE_PATIENCE, Call, accept, connect, give_up_after
+from gpcalc.pool.launchers.meeting import await_tasks, call_first_task
+from gpcalc.pool.launchers.network import give_up_after
 from gpcalc.protocol.channel import Channel
 from gpcalc.runtime.resources import usable_cores
+from gpcalc.runtime.signals import Interrupts, Terminated
 
-_RETRY = 0.1  # seconds between calls to a first task that does not listen yet
 _DISMISSAL = "the script has ended"
 
 
@@ -32,13 +32,15 @@ class Task(NamedTuple):
     number: int
     host_cores: HostCores
     usable_cores: int  # a quota may make them fewer than those in `host_cores`
+    granted_to_task: int  # cores, by SLURM, or else zero
+    granted_on_host: int
     gpus: int
     why_no_gpu: str
 
     @classmethod
     def here(cls, job: ClusterJob) -> "Task":
         gpus, why_no_gpu = visible_gpus()
-        return cls(job.task, HostCores.here(), usable_cores(), gpus, why_no_gpu)
+        return cls(job.task, HostCores.here(), usable_cores(), *slurm_cores(), gpus, why_no_gpu)
 
 
 class OtherTasks(ForkSafe):
@@ -53,7 +55,7 @@ class OtherTasks(ForkSafe):
 
     def __init__(self, job: ClusterJob, timeout: float) -> None:
         first = Task.here(job)
-        calls = _await_tasks(job, timeout) if job.size > 1 else []
+        calls = await_tasks(job, timeout) if job.size > 1 else []
         connections = [call.connection for call in calls]
         super().__init__(*connections)
         self.job = job
@@ -102,45 +104,37 @@ def _reached_address(connections: list[socket.socket]) -> str:
     return addresses[0] if addresses else "127.0.0.1"
 
 
-def _await_tasks(job: ClusterJob, timeout: float) -> list[Call]:
-    """Listen at the job's meeting place until all other tasks have called."""
-    host, ports = job.meeting_place()
-    with _listen(host if job.one_host else "", ports, backlog=job.size) as listener:  # "" means every interface
-        _, port = listener.getsockname()
-        calls = accept(listener, job.secret, job.size - 1, timeout)
-    missing = sorted(set(range(1, job.size)) - {call.introduction.number for call in calls})
-    if missing:
-        for call in calls:
-            call.connection.close()
-        raise WorkerError(f"tasks {missing} did not reach the first task at {host}:{port} within {timeout:g} s")
-    return calls
-
-
-def _listen(host: str, ports: list[int], backlog: int) -> socket.socket:
-    """Listen on the first of the ports that is free."""
-    cause = None
-    for port in ports:
-        try:
-            return socket.create_server((host, port), backlog=backlog)
-        except OSError as error:
-            cause = error
-    raise WorkerError(f"cannot listen on any of the ports {ports} ({cause}): set GPCALC_ADDRESS=HOST:PORT")
-
-
 def serve_first_task(job: ClusterJob, timeout: float) -> NoReturn:
     """Be one of the other tasks: start a keeper for each invitation, and exit when the first task's script ends.
 
+    A scheduler sends its SIGTERM to every task. If this one died of it, its rank would be gone before the first task
+    has stopped at a whole step, and the launcher might kill that task in the middle of its save. So signals wait.
+
     It leaves through SystemExit, so that MPI is finalised if the script has loaded it.
     """
-    with _call_first_task(job, timeout) as connection:
+    is_dismissed = False
+    with call_first_task(job, timeout, Task.here(job)) as connection:
         give_up_after(connection, timeout)
-        line = Channel(connection)
         try:
-            while (message := line.receive()) != _DISMISSAL:
-                threading.Thread(target=_keep_or_hang_up, args=[message, connection], daemon=True).start()
-        except OSError:
-            raise WorkerError(f"task {job.task} has lost the first task, which ran the script") from None
+            with Interrupts() as interrupts, interrupts.held():
+                is_dismissed = _keep_ranks(connection)
+        except (KeyboardInterrupt, Terminated):
+            if not is_dismissed:  # otherwise the script has dealt with the signal, and its status is the job's
+                raise
+    if not is_dismissed:
+        raise WorkerError(f"task {job.task} has lost the first task, which ran the script")
     sys.exit(0)
+
+
+def _keep_ranks(connection: socket.socket) -> bool:
+    """Start a keeper for each invitation. Say whether the line has ended with a dismissal."""
+    line = Channel(connection)
+    try:
+        while (message := line.receive()) != _DISMISSAL:
+            threading.Thread(target=_keep_or_hang_up, args=[message, connection], daemon=True).start()
+    except OSError:
+        return False
+    return True
 
 
 def _keep_or_hang_up(invitation: Invitation, line: socket.socket) -> None:
@@ -149,20 +143,3 @@ def _keep_or_hang_up(invitation: Invitation, line: socket.socket) -> None:
     if not in_reach:
         with contextlib.suppress(OSError):
             line.shutdown(socket.SHUT_RDWR)
-
-
-def _call_first_task(job: ClusterJob, timeout: float) -> socket.socket:
-    """Try each of the meeting place's ports, again and again, until the first task answers or the time is up."""
-    host, ports = job.meeting_place()
-    task = Task.here(job)
-    deadline = time.monotonic() + timeout
-    causes: dict[int, OSError] = {}
-    while True:
-        for port in ports:
-            try:
-                return connect((host, port), job.secret, task, patience=min(timeout, HANDSHAKE_PATIENCE))
-            except OSError as error:
-                causes[port] = error
-        time.sleep(_RETRY)
-        if time.monotonic() >= deadline:
-            raise WorkerError(f"task {job.task} cannot reach the first task at {host}:{ports[0]}: {causes[ports[0]]}")

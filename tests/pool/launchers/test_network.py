@@ -14,6 +14,11 @@ from gpcalc.pool.launchers.network import accept, connect
 from gpcalc.protocol.channel import Channel
 
 SECRET = b"ours"
+EMPTY_CLAIM = bytes(4)
+
+
+def always_ours(_claim):
+    return SECRET
 
 
 @pytest.fixture
@@ -55,7 +60,7 @@ def drip(connection):
 def test_a_caller_gives_up_on_a_silent_or_slow_listener(listener, threads, behave):
     def serve():
         connection, _ = listener.accept()
-        connection.sendall(b"\0\0\0\x08gpcalc 3")
+        connection.sendall(b"\0\0\0\x08gpcalc 4")
         behave(connection)
 
     threads.submit(serve)
@@ -70,7 +75,7 @@ def test_a_listener_gets_past_a_silent_or_slow_caller(listener, threads, monkeyp
     monkeypatch.setattr(network, "HANDSHAKE_PATIENCE", 1.0)
     stranger = socket.create_connection(listener.getsockname(), timeout=30)
     threads.submit(behave, stranger)
-    accepted = threads.submit(accept, listener, SECRET, 1, 30)
+    accepted = threads.submit(accept, listener, always_ours, 1, 30)
     with connect(listener.getsockname(), SECRET, "me", patience=8):
         (call,) = accepted.result()
         call.connection.close()
@@ -78,7 +83,7 @@ def test_a_listener_gets_past_a_silent_or_slow_caller(listener, threads, monkeyp
 
 
 def test_a_connection_outlasts_the_handshakes_deadline(listener, threads):
-    accepted = threads.submit(accept, listener, SECRET, 1, 1.0)
+    accepted = threads.submit(accept, listener, always_ours, 1, 1.0)
     with connect(listener.getsockname(), SECRET, "me", patience=1.0) as caller, accepted.result()[0].connection as end:
         time.sleep(1.2)
         Channel(caller).send("still here")
@@ -91,10 +96,10 @@ def test_a_connection_outlasts_the_handshakes_deadline(listener, threads):
         b"",
         b"SSH-2.0-OpenSSH\r\n",
         b"gpcalc 1" + bytes(16),  # the released version
-        b"\0\0\0\x08gpcalc 2\0\0\0\x1f#CHALLENGE#" + bytes(20),  # an earlier greeting, and a real challenge
-        b"\0\0\0\x08gpcalc 4\0\0\0\x1f#CHALLENGE#" + bytes(20),  # a later one
-        b"\0\0\0\x08gpcalc 3",  # nothing follows the greeting
-        b"\0\0\0\x08gpcalc 3\0\0\0\x05hello",  # no challenge follows the greeting
+        b"\0\0\0\x08gpcalc 3\0\0\0\x1f#CHALLENGE#" + bytes(20),  # an earlier greeting, and a real challenge
+        b"\0\0\0\x08gpcalc 5\0\0\0\x1f#CHALLENGE#" + bytes(20),  # a later one
+        b"\0\0\0\x08gpcalc 4",  # nothing follows the greeting
+        b"\0\0\0\x08gpcalc 4\0\0\0\x05hello",  # no challenge follows the greeting
     ],
 )
 def test_a_caller_tells_a_foreign_listener_nothing(listener, threads, speech):
@@ -108,7 +113,7 @@ def test_a_caller_tells_a_foreign_listener_nothing(listener, threads, speech):
     heard = threads.submit(serve)
     with pytest.raises(ConnectionError, match="not this release of gpcalc"):
         connect(listener.getsockname(), SECRET, "me")
-    assert not heard.result()
+    assert (heard.result() or b"") == (EMPTY_CLAIM if b"gpcalc 4" in speech else b"")
 
 
 @pytest.mark.parametrize("framing", ["channel", "multiprocessing"])
@@ -121,7 +126,7 @@ def test_a_strangers_pickle_is_not_loaded(listener, tmp_path, framing):
             stranger = stack.enter_context(Client(listener.getsockname()))
         stranger.send(mark)
         stranger.send(mark)
-        assert accept(listener, SECRET, 1, patience=0.3) == []
+        assert accept(listener, always_ours, 1, patience=0.3) == []
     assert not mark.path.exists()
 
 
@@ -133,6 +138,7 @@ def test_one_caller_cannot_be_made_to_answer_anothers_challenge(listener, thread
         connection, _ = listener.accept()
         peer = Connection(connection.detach())
         peer.send_bytes(network._GREETING)
+        peer.recv_bytes()  # the claim
         return peer, outcome
 
     first, first_outcome = greet_next_caller()
