@@ -166,7 +166,7 @@ def test_the_example_own_model(tmp_path):
 def test_the_slurm_scripts_are_shell_and_give_the_command_options_that_it_has():
     for name in ("slurm_attach.sh", "slurm_ray.sh"):
         subprocess.run(["bash", "-n", CHECKOUT / "examples" / name], check=True)
-    line = (CHECKOUT / "examples" / "slurm_attach.sh").read_text().rpartition(" gpcalc ")[2]
+    line = re.search(r'(?s) gpcalc (md .*) "\$@"', (CHECKOUT / "examples" / "slurm_attach.sh").read_text())[1]
     assert _parser().parse_args(line.replace("\\", "").split()).launcher == "attach"
 
 

@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from benchmarks.hosts import Hosts
 from tests.helpers import wait_until
 
@@ -54,12 +56,13 @@ class Slurm:
         self.hosts = hosts
         self._daemons = unpacked / "usr" / "sbin"
         self._state = state
+        self._daemon_pids = []
         (plugins,) = unpacked.glob("usr/lib/*/slurm-wlm")
         (state / "slurm.conf").write_text(_SETTINGS.format(plugins=plugins, state=state))
         # slurmd would look for control groups, and a host sees none.
         (state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         folders = [unpacked / "usr" / "bin", Path(sys.executable).parent, os.environ["PATH"]]
-        self._variables = {
+        self.variables = {
             "SLURM_CONF": str(state / "slurm.conf"),
             "LD_LIBRARY_PATH": str(plugins),
             "PATH": os.pathsep.join(map(str, folders)),
@@ -82,11 +85,22 @@ class Slurm:
 
     def _start(self, host, daemon, *words):
         with (self._state / f"{daemon}-{host}.log").open("w") as log:
-            self.hosts.start(host, self._daemons / daemon, *words, environment=self._variables, stdout=log, stderr=log)
+            options = {"environment": self.variables, "stdout": log, "stderr": log}
+            self._daemon_pids.append(self.hosts.start(host, self._daemons / daemon, *words, **options).pid)
+
+    def processes_of_jobs(self, hosts=(0, 1)):
+        """All that runs on some hosts, but for the daemons."""
+        found = []
+        for pid in {pid for host in hosts for pid in self.hosts.pids(host)} - set(self._daemon_pids):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process = psutil.Process(pid)
+                if process.name() != "slurmscriptd":  # the controller's helper
+                    found.append(process)
+        return found
 
     def run(self, *words, environment=None, **options):
         """What a command prints. It must succeed."""
-        process = self.hosts.start(0, *words, environment=self._variables | (environment or {}), **options)
+        process = self.hosts.start(0, *words, environment=self.variables | (environment or {}), **options)
         output, errors = process.communicate(timeout=120)
         assert process.returncode == 0, errors
         return output.strip()
@@ -110,9 +124,15 @@ class Job:
         """One of the fields that scontrol shows, such as JobState."""
         return re.search(rf"\b{field}=(\S*)", self._slurm.run("scontrol", "show", "job", self.number))[1]
 
+    def wait_in_queue(self):
+        assert self._state_after("RUNNING", "COMPLETING") == "PENDING", self.output
+
     def final_state(self):
+        return self._state_after("PENDING", "RUNNING", "COMPLETING")
+
+    def _state_after(self, *passing):
         deadline = time.monotonic() + 400
-        while (state := self["JobState"]) in ("PENDING", "RUNNING", "COMPLETING"):
+        while (state := self["JobState"]) in passing:
             assert time.monotonic() < deadline, self.output
             time.sleep(0.5)
         return state
