@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -56,7 +57,8 @@ def mpirun(hosts, *words, **options):
 
 def test_under_mpirun_with_mpi_loaded(tmp_path):
     """ASE would wait for the other task in its I/O. Two calculators run at once, and one starts again."""
-    pytest.importorskip("mpi4py")
+    if find_spec("mpi4py") is None:  # if this process imported it, ASE would start MPI here in later tests
+        pytest.skip("mpi4py is not installed")
     with Hosts(1) as hosts:
         lines = "from mpi4py import MPI", "import ase.parallel", "assert ase.parallel.world.size == 2", *FIRST_LINES
         script = Script(tmp_path, lambda *words, **options: mpirun(hosts, *words, **options), *lines)
