@@ -49,10 +49,11 @@ def execute(args: argparse.Namespace) -> None:
         optimiser = _optimiser(args, moving)
         optimiser.attach(remember_step)
         show_progress(optimiser)
-        try:
-            converged = optimiser.run(fmax=args.fmax, steps=args.steps)
-        finally:
-            with interrupts.held():
+        with interrupts.held():
+            try:
+                with interrupts.released():
+                    converged = optimiser.run(fmax=args.fmax, steps=args.steps)
+            finally:
                 latest.constraints = own_constraints
                 write_structure(args.output, latest)
         latest.info |= {"steps": optimiser.nsteps, "converged": bool(converged)}

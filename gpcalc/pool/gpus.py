@@ -23,10 +23,12 @@ def visible_gpus() -> tuple[int, str]:
     return _look(os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def warn_if_the_search_failed(why_none: str, host: str = "this host") -> None:
-    """For device="auto", once it has chosen the CPU. `why_none` is the reason that `visible_gpus` has given."""
-    if why_none.startswith(_FAILED):
-        warn(f'the ranks use the CPU, because on {host} {why_none}. Pass device="cpu" if that is what you want.')
+def warn_if_a_search_failed(reasons: dict[str, str]) -> None:
+    """For device="auto", which then takes the CPU. `reasons` are those that `visible_gpus` has given, by host."""
+    for host, reason in reasons.items():
+        if reason.startswith(_FAILED):
+            warn(f'the ranks use the CPU, because on {host} {reason}. Pass device="cpu" if that is what you want.')
+            return
 
 
 @cache

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import ase.parallel
 
 from gpcalc.errors import InputError
+from gpcalc.pool.gpus import warn_if_a_search_failed
 from gpcalc.pool.launchers.base import Launcher, PoolShape, RankHandle
 from gpcalc.pool.launchers.cluster_job import current_job
 from gpcalc.pool.launchers.environment import MPI_VARIABLES
@@ -103,6 +104,7 @@ def _devices(tasks: list[Task], wanted: str | tuple[str, ...]) -> tuple[str, ...
     """Return each task's device. With "cuda", the tasks on one host take its GPUs in turn."""
     if wanted == "auto":
         wanted = "cuda" if all(task.gpus for task in tasks) else "cpu"
+        warn_if_a_search_failed({task.host_cores.host: task.why_no_gpu for task in tasks})
     names = [wanted] * len(tasks) if isinstance(wanted, str) else wanted
     hosts = [task.host_cores.host for task in tasks]
     devices = []

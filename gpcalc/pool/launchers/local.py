@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from gpcalc.errors import InputError, WorkerError, warn
 from gpcalc.pool.budget import check_room_for_ranks, ranks_that_fit
-from gpcalc.pool.gpus import visible_gpus
+from gpcalc.pool.gpus import visible_gpus, warn_if_a_search_failed
 from gpcalc.pool.launchers.base import Launcher, PoolShape, RankHandle, Vitals
 from gpcalc.pool.launchers.cluster_job import current_job
 from gpcalc.pool.launchers.environment import rank_environment
@@ -109,6 +109,7 @@ def _devices(wanted: str | tuple[str, ...]) -> tuple[str, ...]:
     if count > 0 and names in (("auto",), ("cuda",)):
         return tuple(f"cuda:{index}" for index in range(count))
     if names == ("auto",):
+        warn_if_a_search_failed({"this host": why_none})
         return ("cpu",)
     for name in names:
         _, _, index = name.partition(":")
