@@ -18,11 +18,21 @@ from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE, TileBuffer
 from gpcalc.nn.recompute import tiles
 
 TILE = 16384  # atoms whose wide rows exist at once
+_MOST_TILE_BYTES = 1 << 30  # which makes the tiles of the widest networks smaller
 _TILE_FOR_EDGES = 512  # atoms; their sums, and the values of their edges, are far wider still
 _PLAIN_TILE = 256  # atoms; plain forms keep every term of a contraction, or a matrix for each atom
 _ALIGNMENT = 256  # bytes
 
 Launch = Callable[[], object]
+
+
+class NeedsHost(NamedTuple):
+    """A launch that may wait for the device or for other ranks, and so cannot be part of a CUDA graph."""
+
+    launch: Launch
+
+    def __call__(self) -> object:
+        return self.launch()
 
 
 class GpuTile:
@@ -52,7 +62,7 @@ def bind_code(code: Any, tile: GpuTile, arrays: dict[str, Any]) -> list[Launch]:
     """The launches of an action on one tile."""
     if isinstance(code, Binder):
         return code.bind(tile, **arrays)
-    return [partial(code, tile, **arrays)]
+    return [NeedsHost(partial(code, tile, **arrays))]
 
 
 def run_code(code: Any, count: int, arrays: dict[str, Any]) -> None:
@@ -81,7 +91,11 @@ def kernel_code(kernel: Kernel, **weights: Tensor) -> Binder:
 
 def in_small_tiles(code: Callable[..., None]) -> Binder:
     """For a plain form that stands in for a kernel."""
-    return Binder(lambda tile, **arrays: [partial(code, part, **arrays) for part in tile.parts(_PLAIN_TILE)])
+
+    def bind(tile: GpuTile, **arrays: Any) -> list[Launch]:
+        return [NeedsHost(partial(code, part, **arrays)) for part in tile.parts(_PLAIN_TILE)]
+
+    return Binder(bind)
 
 
 def most_edges_of_a_tile(edge_starts: np.ndarray) -> int:
@@ -93,13 +107,21 @@ def most_edges_of_a_tile(edge_starts: np.ndarray) -> int:
 def _tile_size(sweep: Sweep) -> int:
     if sweep.tiling is Tiling.WHOLE:
         return len(sweep.rows)
-    return min(_TILE_FOR_EDGES if sweep.tiling is Tiling.EDGES else TILE, len(sweep.rows))
+    if sweep.tiling is Tiling.EDGES:
+        return min(_TILE_FOR_EDGES, len(sweep.rows))
+    bytes_per_row = sum(buffer.bytes_for(1) for buffer in _buffers_of(sweep))
+    return min(TILE, max(_MOST_TILE_BYTES // max(bytes_per_row, 1), 1), len(sweep.rows))
+
+
+def _buffers_of(sweep: Sweep) -> list[TileBuffer]:
+    arrays = [array for action in sweep.actions for array in action.all_arrays() if isinstance(array, TileBuffer)]
+    return list(dict.fromkeys(arrays))
 
 
 def _tile_buffers(sweep: Sweep) -> dict[TileBuffer, int]:
     """Each with the bytes of its room."""
-    arrays = [array for action in sweep.actions for array in action.all_arrays()]
-    sizes = {array: array.bytes_for(_tile_size(sweep)) for array in arrays if isinstance(array, TileBuffer)}
+    tile_size = _tile_size(sweep)
+    sizes = {buffer: buffer.bytes_for(tile_size) for buffer in _buffers_of(sweep)}
     return {buffer: size + -size % _ALIGNMENT for buffer, size in sizes.items()}
 
 
@@ -117,9 +139,10 @@ def bind_sweep(sweep: Sweep, placement: Placement, scratch: Tensor) -> list[Laun
         buffers[buffer] = memory.view(getattr(torch, buffer.dtype)).view(buffer.shape_for(tile_size))
         start += room
 
+    arrays_of_actions = [placement.tensors(action.arrays) for action in sweep.actions]
     launches = []
     for rows in tiles(sweep.rows, tile_size):
         tile = GpuTile(rows, buffers)
-        for action in sweep.actions:
-            launches += bind_code(action.code, tile, placement.tensors(action.arrays))
+        for action, arrays in zip(sweep.actions, arrays_of_actions, strict=True):
+            launches += bind_code(action.code, tile, arrays)
     return launches

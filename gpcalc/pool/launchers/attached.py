@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import ase.parallel
 
 from gpcalc.errors import InputError
+from gpcalc.pool.gpus import warn_if_a_search_failed
 from gpcalc.pool.launchers.base import Launcher, PoolShape, RankHandle
 from gpcalc.pool.launchers.cluster_job import current_job
 from gpcalc.pool.launchers.environment import MPI_VARIABLES
@@ -25,6 +26,9 @@ def attach(timeout: float = 300.0) -> None:
     the script runs once. The other tasks stay in it, run ranks for every calculator that has `launcher="attach"`, and
     exit when the script ends. Call it before anything that must not happen once per task, such as writing a file. A
     second call does nothing.
+
+    The tasks admit only those who know a secret: `GPCALC_SECRET` if it is set, and otherwise a random one from the
+    launcher or from a private file. If they have no private way to share one, they go on with a warning.
 
     Args:
         timeout: Seconds that the tasks wait for each other.
@@ -92,7 +96,7 @@ def _shape(other_tasks: OtherTasks, settings: Settings) -> PoolShape:
     if settings.workers not in (None, len(tasks)):
         raise InputError(f"workers={settings.workers}, but the job has {len(tasks)} tasks, each with one rank")
     devices = _devices(tasks, settings.device)
-    fewest_cores = min(_own_cores(task, tasks, other_tasks.job.counts_cores_per_task) for task in tasks)
+    fewest_cores = min(_own_cores(task, tasks) for task in tasks)
     return PoolShape(devices, settings.threads or max(fewest_cores, 1))
 
 
@@ -100,6 +104,7 @@ def _devices(tasks: list[Task], wanted: str | tuple[str, ...]) -> tuple[str, ...
     """Return each task's device. With "cuda", the tasks on one host take its GPUs in turn."""
     if wanted == "auto":
         wanted = "cuda" if all(task.gpus for task in tasks) else "cpu"
+        warn_if_a_search_failed({task.host_cores.host: task.why_no_gpu for task in tasks})
     names = [wanted] * len(tasks) if isinstance(wanted, str) else wanted
     hosts = [task.host_cores.host for task in tasks]
     devices = []
@@ -114,9 +119,15 @@ def _devices(tasks: list[Task], wanted: str | tuple[str, ...]) -> tuple[str, ...
     return tuple(devices)
 
 
-def _own_cores(task: Task, tasks: list[Task], counted_per_task: bool) -> int:
-    """Return how many cores a task has to itself. Tasks that may run on the same cores divide them."""
+def _own_cores(task: Task, tasks: list[Task]) -> int:
+    """Return how many cores a task has to itself. Each limit is divided once, among the tasks that it holds for."""
     sharers = sum(other.host_cores == task.host_cores for other in tasks)
-    cores = task.usable_cores if counted_per_task else task.usable_cores // sharers
-    share_of_allowed = len(task.host_cores.cores) // sharers  # zero where the system does not list them
-    return min(cores, share_of_allowed) if share_of_allowed else cores
+    on_host = sum(other.host_cores.host == task.host_cores.host for other in tasks)
+    # Where SLURM's grant to each task is what limits the usable cores, they are divided already.
+    is_divided = task.usable_cores == task.granted_to_task
+    limits = [task.usable_cores if is_divided else task.usable_cores // sharers]
+    if task.host_cores.cores:  # some systems do not list them
+        limits.append(len(task.host_cores.cores) // sharers)
+    if task.granted_on_host:  # torchrun or mpirun may start more tasks than SLURM knows of
+        limits.append(task.granted_on_host // on_host)
+    return min(limits)
