@@ -55,3 +55,11 @@ def test_mace_mh(mace_models):
 def test_coupling(needs_lammps):
     output = run("coupling", "--size", 2, "--steps", 2, "--rounds", 1, "--beads", 2, "--bead-sizes", 2)
     assert len(numbers_in(output, r"(\S+)× \(rounds")) == 2
+
+
+@pytest.mark.slow
+def test_gpu():
+    models = [f"--mace-model={path_of('mace')}", "--uma-model=absent.pt", "--mh-model=", "--nequip-model="]
+    output = run("gpu", "--toy", *models, "--nequix-model=")
+    assert "absent.pt is not measured" in output
+    assert len(numbers_in(output.replace(",", ""), r"(\S+) µs per atom")) == 16

@@ -43,7 +43,7 @@ def closest_implausible_pair(subdomain: Subdomain, edges: Edges) -> ClosePair | 
 
 
 def _closest_among(suspects: Tensor, edges: Edges, half_radii: Tensor) -> Tensor:
-    """The length, receiver and sender of the shortest implausible edge of `suspects`. With none, the length is infinite."""
+    """The length, receiver and sender of their shortest implausible edge. With none, the length is infinite."""
     counts = edges.starts[suspects + 1] - edges.starts[suspects]
     suspect_of_edge = torch.repeat_interleave(counts)
     if len(suspect_of_edge) == 0:  # with a very short cutoff, an atom that has no edges is a suspect too

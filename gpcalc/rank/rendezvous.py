@@ -33,7 +33,8 @@ class RelayedValues:
     def take_new(self) -> dict[str, bytes]:
         """Those that this rank has set since the last call."""
         with self._changed:
-            new, self._new = self._new, {}
+            new = self._new
+            self._new = {}
             return new
 
     def learn(self, values: dict[str, bytes]) -> None:

@@ -121,7 +121,7 @@ class _Kernels:
             **edges,
             **self._lookup,
         )
-        read_records = kernels.reader.bind(
+        read_records = kernels.reader.bind_in_parts(
             count, receivers.parts, features=receivers.senders.features, controls=self._controls, **edges, **arrays
         )
         return [write_records, read_records]

@@ -94,7 +94,9 @@ class GpuPrograms:
             ]
         return launches
 
-    def _stages(self, program: Program, kernels: _Kernels | None, count: int, arrays: dict[str, Tensor]) -> list[Launch]:
+    def _stages(
+        self, program: Program, kernels: _Kernels | None, count: int, arrays: dict[str, Tensor]
+    ) -> list[Launch]:
         """The launches for one chunk of `count` rows. With no kernels, the formulas run in plain torch."""
         launches: list[Launch] = []
         for number, stage in enumerate(program.stages):

@@ -1,7 +1,7 @@
 """A plan that has been compiled for a GPU."""
 
 import itertools
-from collections.abc import Sequence
+import warnings
 from functools import cache
 
 import torch
@@ -54,40 +54,40 @@ class GpuReplay:
             self._meter.tick()
 
 
-def _as_graphs(launches: Sequence[Launch]) -> list[Launch]:
-    stream, first_graph = _capture_setup()
+def _as_graphs(launches: list[Launch]) -> list[Launch]:
+    """A capture runs nothing, so if it fails, the launches can still be queued one by one."""
     queue: list[Launch] = []
-    for needs_host, stretch in itertools.groupby(launches, key=lambda launch: isinstance(launch, NeedsHost)):
-        if needs_host:
-            queue += stretch
-        else:
-            queue.append(_capture(list(stretch), stream, first_graph.pool()).replay)
+    try:
+        for needs_host, stretch in itertools.groupby(launches, key=lambda launch: isinstance(launch, NeedsHost)):
+            queue += stretch if needs_host else [_capturer().capture(list(stretch)).replay]
+    except RuntimeError as error:
+        warnings.warn(f"a step cannot be captured as a CUDA graph, so small steps are slower ({error})", stacklevel=1)
+        return launches
     return queue
 
 
-@cache
-def _capture_setup() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
-    """The stream on which all graphs are captured, and a graph that keeps their shared pool of temporaries alive.
+class _Capturer:
+    """All graphs share one pool for torch's temporaries. With one each, every rebuild would leave some memory held."""
 
-    With a pool for each graph, torch would hold on to some megabytes after every rebuild.
-    """
-    stream = torch.cuda.Stream()
-    matrix = torch.ones(8, 8, device="cuda")
-    return stream, _capture([lambda: matrix @ matrix], stream, pool=None, warm_up=True)
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        matrix = torch.ones(8, 8, device="cuda")
+        with torch.cuda.stream(self._stream):
+            matrix @ matrix  # cuBLAS takes its memory for this stream
+        self._keeper = self.capture([lambda: matrix + matrix])  # the pool lasts as long as any of its graphs
+
+    def capture(self, launches: list[Launch]) -> torch.cuda.CUDAGraph:
+        """`torch.cuda.graph` would also wait for the device, and empty torch's cache of memory."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL has threads of its own
+            try:
+                for launch in launches:
+                    launch()
+            finally:
+                graph.capture_end()
+        return graph
 
 
-def _capture(
-    launches: Sequence[Launch], stream: torch.cuda.Stream, pool: tuple[int, int] | None, warm_up: bool = False
-) -> torch.cuda.CUDAGraph:
-    """`torch.cuda.graph` would also wait for the device, and empty torch's cache of memory."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        for launch in launches if warm_up else ():
-            launch()
-        graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL has threads of its own
-        try:
-            for launch in launches:
-                launch()
-        finally:
-            graph.capture_end()
-    return graph
+_capturer = cache(_Capturer)

@@ -47,7 +47,7 @@ def checked(name: str, key: Hashable, fused: Form, plain: Form, trial: Callable[
 
 
 def checked_code(name: str, key: Hashable, fused: Any, plain: Any, trial: Callable[[Any], Sequence[Tensor]]) -> Binder:
-    """The same for an action's code. The check waits until the plan is whole, so that all its kernels compile at once."""
+    """The same for an action's code. The check waits until the plan is whole, so its kernels compile together."""
     return Binder(lambda tile, **arrays: bind_code(checked(name, key, fused, plain, trial), tile, arrays))
 
 

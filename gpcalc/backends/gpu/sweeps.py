@@ -4,6 +4,7 @@ Binding turns a sweep into *launches*: functions with no arguments, each of whic
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ _ALIGNMENT = 256  # bytes
 Launch = Callable[[], object]
 
 
-class NeedsHost(NamedTuple):
+@dataclass(frozen=True)
+class NeedsHost:
     """A launch that may wait for the device or for other ranks, and so cannot be part of a CUDA graph."""
 
     launch: Launch

@@ -73,11 +73,12 @@ class Kernel:
     def __call__(self, count: int, **tensors: Any) -> None:
         self.bind(count, **tensors)()
 
-    def bind(self, count: int, parts: int = 1, **tensors: Any) -> Callable[[], None]:
-        """Check the tensors now, and return the function that launches the kernel on them.
+    def bind(self, count: int, **tensors: Any) -> Callable[[], None]:
+        """Check the tensors now, and return the function that launches the kernel on them."""
+        return self.bind_in_parts(count, 1, **tensors)
 
-        `parts` is only for a kernel that can share a row's edges among so many programs.
-        """
+    def bind_in_parts(self, count: int, parts: int, **tensors: Any) -> Callable[[], None]:
+        """The same for a kernel that can share each row's edges among `parts` programs."""
         binding = Binding(self.signature).with_forms(self.signature.forms_of(tensors))
         binding.check_launch(0, count)
         devices = {tensor.device for tensor in tensors.values()}

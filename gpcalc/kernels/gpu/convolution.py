@@ -30,7 +30,7 @@ from gpcalc.kernels.tables.slopes import COMPUTED, slope_rows
 
 MOST_PER_THREAD = 4
 PREFETCH = True
-OPTIONS = {}
+OPTIONS: dict = {}
 _HELD_REGISTERS = 140  # for what a kernel keeps from edge to edge; the loop's own values take about as many again
 _FIRST_ROW = symbol("first row")  # of the controls; it is stored as a real
 _INVERSE_LENGTH = symbol("inverse length")
@@ -110,11 +110,13 @@ class _Edge:
         self.live = code.let(f"{step} < edge_count")
         self.index = code.let(f"tl.where({self.live}, first + {step}, origin)")
         if PREFETCH:
-            sender, first_row = code.let("next_sender"), code.let("next_first_row")
+            sender = code.let("next_sender")
+            first_row = code.let("next_first_row")
             _look_ahead(code, layout, f"{step} + parts")
         else:
             _look_ahead(code, layout, step)
-            sender, first_row = "next_sender", "next_first_row"
+            sender = "next_sender"
+            first_row = "next_first_row"
 
         record = code.let(f"records + ({self.index} - origin) * {layout.width}")
         at_once = WIDEST // BYTES[code.dtype]
@@ -171,7 +173,9 @@ def _groups(module: Module, spec: ConvolutionSpec, held: Callable[[Path], int]) 
     for source in sorted({path.source for path in spec.paths}):
         paths = sorted(spec.paths_from(source))
         per_thread = min(WIDEST // BYTES[module.dtype], MOST_PER_THREAD)
-        while per_thread > 1 and not (_divides(spec, source, per_thread) and per_thread * sum(map(held, paths)) <= room):
+        while per_thread > 1 and not (
+            _divides(spec, source, per_thread) and per_thread * sum(map(held, paths)) <= room
+        ):
             per_thread //= 2
         groups.append(_Group([], per_thread))
         for path in paths:

@@ -143,7 +143,7 @@ class Source:
             self.line(f"channel = tl.minimum(channel, {count - 1})")
 
     def at_channels(self, first: str) -> str:
-        """After `channels`: each lane's address, given that of channel 0, which must be aligned for a thread's lanes."""
+        """After `channels`: each lane's address. That of channel 0 must be aligned for a thread's lanes."""
         address = f"{first} + channel"
         if self._per_thread == 1:
             return address
