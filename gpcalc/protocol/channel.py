@@ -25,6 +25,7 @@ import numpy as np
 
 _SEND_BUFFER = 4 * 2**20  # bytes
 _LEAST_BESIDE = 2**14  # bytes; copying a smaller array into the pickle is quicker than sending it by itself
+_MOST_AT_ONCE = 2**30  # bytes; macOS refuses a call with a buffer of 2 GiB or more, where Linux moves a part of it
 _NUMBER_BYTES = 8
 _HEAD = struct.Struct("<qq")
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -82,7 +83,7 @@ class Channel:
         """Send as many of the waiting bytes as the socket takes."""
         while self._outgoing:
             try:
-                sent = self.socket.send(self._outgoing[0], _NO_SIGPIPE)
+                sent = self.socket.send(self._outgoing[0][:_MOST_AT_ONCE], _NO_SIGPIPE)
             except BlockingIOError:
                 return
             self.bytes_moved += sent
@@ -99,7 +100,7 @@ class Channel:
         while True:
             while self._unfilled:
                 try:
-                    count = self.socket.recv_into(self._unfilled)
+                    count = self.socket.recv_into(self._unfilled[:_MOST_AT_ONCE])
                 except BlockingIOError:
                     return None
                 if count == 0:

@@ -1,6 +1,8 @@
 """Messages arrive whole and in order, however the socket cuts them up."""
 
+import errno
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -54,3 +56,55 @@ def test_arrays_arrive_as_they_were_and_can_be_changed(ends, dtype, rows):
         assert arrived.shape == sent.shape
         assert arrived.dtype.newbyteorder("=") == sent.dtype.newbyteorder("=")
         assert arrived.flags.writeable
+
+
+class LikeMacOS(socket.socket):
+    """A real socket that refuses, as XNU does, any call whose buffer is longer than a C int can say."""
+
+    def send(self, buffer, flags=0):
+        return super().send(self._checked(buffer), flags)
+
+    def recv_into(self, buffer):
+        return super().recv_into(self._checked(buffer))
+
+    @staticmethod
+    def _checked(buffer):
+        if memoryview(buffer).nbytes > 2**31 - 1:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return buffer
+
+
+@pytest.fixture
+def ends_on_macos():
+    first, second = (LikeMacOS(fileno=end.detach()) for end in socket.socketpair())
+    with first, second:
+        yield Channel(first), Channel(second)
+
+
+def test_both_ends_begin_a_message_of_2_gib_on_macos(ends_on_macos):
+    """Neither end touches more of its pages than the socket holds, so this is quick."""
+    sender, receiver = ends_on_macos
+    sender.socket.setblocking(False)
+    receiver.socket.setblocking(False)
+    sender.send(np.zeros(2**31, np.uint8))
+    assert receiver.receive() is None
+    assert receiver.bytes_moved == sender.bytes_moved > 1000
+
+
+@pytest.mark.slow
+def test_a_whole_message_of_over_2_gib_on_macos(ends_on_macos):
+    sender, receiver = ends_on_macos
+    content = np.arange(2**28 + 1000)  # no two pieces are alike
+
+    def send():
+        with sender.socket:  # so that an error here ends the receiver's wait
+            sender.send(content)
+            sender.send("next")
+
+    with ThreadPoolExecutor(1) as other_thread, receiver.socket:
+        sending = other_thread.submit(send)
+        received = receiver.receive()
+        assert receiver.receive() == "next"
+        sending.result()
+    assert receiver.bytes_moved > 2**31
+    assert np.array_equal(received, content)
