@@ -12,7 +12,8 @@ from gpcalc.errors import GPCalcError
 from gpcalc.kernels.cpu.target import host_target
 from gpcalc.pool.gpus import visible_gpus
 from gpcalc.runtime.cache import cache_folder, write_entry
-from gpcalc.runtime.resources import available_memory, usable_cores
+from gpcalc.runtime.resources import allowed_cores, available_memory, usable_cores
+from gpcalc.runtime.topology import numa_nodes
 
 _PACKAGES = ("gpcalc", "torch", "ase", "numpy", "scipy", "llvmlite", "triton", "ray", "huggingface_hub")
 _TOLERANCE = 2e-4  # eV/Å
@@ -41,7 +42,7 @@ def _facts() -> dict[str, str]:
     facts = {"python": f"{platform.python_version()} on {platform.system()} {platform.machine()}"}
     for package in _PACKAGES:
         facts[package] = _version(package)
-    facts["cores"] = f"{usable_cores()} usable of {os.cpu_count()}"
+    facts["cores"] = _describe_cores()
     facts["memory"] = f"{available_memory() / 2**30:.1f} GiB available"
     facts["instruction set"] = f"{target.name} ({target.cpu})"
     facts["GPUs"] = str(gpus) if gpus else f"none: {why_none}"
@@ -54,6 +55,12 @@ def _version(package: str) -> str:
         return version(package)
     except PackageNotFoundError:
         return "not installed"
+
+
+def _describe_cores() -> str:
+    text = f"{usable_cores()} usable of {os.cpu_count()} CPUs"
+    nodes = numa_nodes(allowed_cores())
+    return f"{text}, in {len(nodes)} NUMA nodes" if len(nodes) > 1 else text
 
 
 def _describe_cache() -> str:

@@ -7,6 +7,7 @@ For computing:
     team.py       The compute threads of one rank, and their scratch memory.
     mailboxes.py  The files in memory through which the ranks of one machine exchange their data.
     resources.py  The cores and memory that this process may really use.
+    topology.py   Which CPUs share a physical core or a NUMA node, and how ranks divide them.
     meter.py      Where a rank's time goes, and how much memory it has used.
 
 For files:

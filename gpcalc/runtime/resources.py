@@ -13,14 +13,17 @@ from pathlib import Path
 
 import psutil
 
+from gpcalc.runtime.topology import numa_nodes, performance_cores, ranks_within_nodes, share_out
+
 MOST_DEFAULT_RANKS = 16  # each costs a few hundred MB, so further cores become threads
+_LEAST_SHARE_KEPT = 7 / 8  # of the default ranks, when some are left out to keep the others within NUMA nodes
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _C_LIBRARY = ctypes.PyDLL(None)
 
 
 def allowed_cores() -> list[int]:
-    """Return the cores that this process may run on. The list is empty where the system does not say."""
+    """Return the CPUs that this process may run on, hyperthreads too. There are none where the system does not say."""
     if not hasattr(os, "sched_getaffinity"):
         return []
     return sorted(os.sched_getaffinity(0))
@@ -33,8 +36,11 @@ def current_core() -> int | None:
     return _C_LIBRARY.sched_getcpu()
 
 
-def usable_cores() -> int:
-    """Return the least of the allowed cores, any cgroup's quota, and what SLURM has granted."""
+def usable_cpus() -> int:
+    """Return the least of the allowed CPUs, any cgroup's quota, and what SLURM has granted.
+
+    Hyperthreads and efficiency cores count here, so it is the most threads that can run at once.
+    """
     limits = [len(allowed_cores()) or os.cpu_count() or 1]
     for folder in _cgroup_folders("cpu"):
         quota = _core_quota(folder)
@@ -46,30 +52,47 @@ def usable_cores() -> int:
     return max(min(limits), 1)
 
 
+def usable_cores() -> int:
+    """Return how many threads can run at full speed: each on a physical core, and none on a Mac's efficiency cores."""
+    cpus = usable_cpus()
+    allowed_physical = sum(len(node) for node in numa_nodes(allowed_cores()))
+    return min(allowed_physical or performance_cores() or cpus, cpus)
+
+
 def choose_workers_and_threads(workers: int | None, threads: int | None, fitting: int = sys.maxsize) -> tuple[int, int]:
     """Fill in whichever of `workers` and `threads` is None, so that together they fill the usable cores.
 
     By default there are no more workers than are `fitting` in memory. The cores that this leaves become threads.
     """
     cores = usable_cores()
-    if workers is None:
-        cores_for_each = threads or math.ceil(cores / min(MOST_DEFAULT_RANKS, fitting))
-        workers = min(max(cores // cores_for_each, 1), fitting)
-    if threads is None:
-        threads = max(cores // workers, 1)
+    if workers is not None:
+        return workers, threads or max(cores // workers, 1)
+
+    cores_for_each = threads or math.ceil(cores / min(MOST_DEFAULT_RANKS, fitting))
+    workers = min(max(cores // cores_for_each, 1), fitting)
+    threads = threads or cores // workers
+    # A rank that lies across NUMA nodes would set the pace, so a few such ranks are left out.
+    within_nodes = ranks_within_nodes(numa_nodes(allowed_cores()), threads)
+    if _LEAST_SHARE_KEPT * workers <= within_nodes < workers:
+        workers = within_nodes
     return workers, threads
 
 
 def cores_by_rank(workers: int, threads: int) -> list[list[int]]:
-    """Return the cores to pin each rank to. The lists are empty unless the pool exactly fills the allowed cores.
+    """Return the CPUs to pin each rank to, or empty lists for a pool that is better left to the scheduler.
 
-    Ranks wake each other often, so the scheduler tends to stack them on one core. A pool that leaves cores
-    free is not pinned, because another pool would choose the same ones.
+    Ranks wake each other often, so the scheduler tends to stack them on one core, and it moves them away from their
+    memory. A pool that leaves room for another like it is not pinned, because that one would choose the same cores.
     """
     allowed = allowed_cores()
-    if workers * threads != len(allowed):
-        return [[] for _ in range(workers)]
-    return [allowed[rank * threads : (rank + 1) * threads] for rank in range(workers)]
+    nodes = numa_nodes(allowed)
+    cores = sum(len(node) for node in nodes)
+    if cores / 2 < workers * threads <= cores:
+        return share_out(nodes, workers, threads)
+    if workers * threads == len(allowed):  # every hyperthread then stands for a core, next to its siblings
+        hyperthreads = [[[cpu] for core in node for cpu in core] for node in nodes]
+        return share_out(hyperthreads, workers, threads)
+    return [[] for _ in range(workers)]
 
 
 def available_memory() -> int:
