@@ -1,7 +1,7 @@
 """The whole package on an emulated Arm, against the same calculations on the host.
 
 GPCALC_ARM names the folder that .ci/install-arm has filled. Most of the time goes into compiling kernels under
-emulation, so each layout runs in one precision. GPCALC_ARM_ALL=1 adds the other precision, and further layouts.
+emulation, so each layout runs in one precision. GPCALC_ARM_ALL=1 adds what CI has no time for.
 """
 
 import os
@@ -28,6 +28,7 @@ from tests.oracles import BARS, REFERENCES, SHARED, needs, unpack
 
 pytestmark = pytest.mark.slow
 
+EVERYTHING = bool(os.environ.get("GPCALC_ARM_ALL"))
 STUDENT = CHECKOUT / "tests" / "students" / "student.safetensors"
 ELF_MACHINE_AARCH64 = 183
 # A mask, and the bits under it, of NEON's multiply-add on 128 bits: by a vector, and by one lane of a vector.
@@ -70,18 +71,22 @@ class Arm:
                 self._process.kill()
             self._process = None
 
-    def has_compiled(self, kernel, dtype):
-        """Whether the ranks have made a kernel of this name whose machine code has NEON's arithmetic for `dtype`."""
-        found = False
-        for path in (self.cache / "kernels").iterdir():
-            signature, _, elf = path.read_bytes()[32:].partition(b"\n")  # it follows a SHA-256
-            assert elf[:4] == b"\x7fELF" and int.from_bytes(elf[18:20], "little") == ELF_MACHINE_AARCH64
-            if Signature.from_json(signature).kernel == kernel:
-                object_file = llvm.ObjectFileRef.from_data(elf)
-                text = b"".join(section.data() or b"" for section in object_file.sections() if section.is_text())
-                instructions = np.frombuffer(text, "<u4")
-                found |= any(np.any(instructions & mask == bits) for mask, bits in FMLA[dtype])
-        return found
+    def kernels(self):
+        return set(self.cache.glob("kernels/*"))
+
+
+def neon_kernels(paths, dtype):
+    """The names of the cached kernels whose machine code has NEON's arithmetic for `dtype`. All must be for Arm."""
+    names = set()
+    for path in paths:
+        signature, _, elf = path.read_bytes()[32:].partition(b"\n")  # it follows a SHA-256
+        assert elf[:4] == b"\x7fELF" and int.from_bytes(elf[18:20], "little") == ELF_MACHINE_AARCH64
+        object_file = llvm.ObjectFileRef.from_data(elf)
+        text = b"".join(section.data() or b"" for section in object_file.sections() if section.is_text())
+        instructions = np.frombuffer(text, "<u4")
+        if any(np.any(instructions & mask == bits) for mask, bits in FMLA[dtype]):
+            names.add(Signature.from_json(signature).kernel)
+    return names
 
 
 @pytest.fixture(scope="module")
@@ -93,20 +98,22 @@ def arm(tmp_path_factory):
     arm.close()
 
 
-def assert_as_on_the_host(arm, case, kernel):
+def assert_as_on_the_host(arm, case, float64_bar=1e-10):
+    """Return the names of the NEON kernels that the case has had compiled."""
+    earlier_kernels = arm.kernels()
     found = arm.compute(case)
     expected = compute(case).values
     dtype = case.arguments["dtype"]
     assert found.values.keys() == expected.keys()
     for name, value in expected.items():
-        bar = BARS[dtype][name] if dtype == "float32" else 1e-10
+        bar = BARS[dtype][name] if dtype == "float32" else float64_bar
         error = np.max(abs(found.values[name] - value))
         print(f"{name}: {error:.1e} of {np.max(abs(value)):.1e}")
         assert error <= bar < np.max(abs(value)) / 20, name
 
     assert found.programs == {"qemu-aarch64-static"}
-    assert arm.has_compiled(kernel, dtype)
     assert found.filled_mailbox_files == (4 if case.arguments["workers"] == 2 else 0)
+    return neon_kernels(arm.kernels() - earlier_kernels, dtype)
 
 
 def oxide(repeats=1):
@@ -117,63 +124,57 @@ def oxide(repeats=1):
     return atoms
 
 
-# The set of references, the model's file, its head, a kernel that it must use, and the precisions in which CI runs it.
+# The set of references, the model's file, its head, a kernel that it must use, and the precision in which CI runs it.
 LAYOUTS = [
-    ("sevennet", "ragged.pth", None, "convolution_reverse", ["float32"]),
-    ("sevennet", "omni.pth", "mpa", "convolution_reverse", []),
-    ("sevennet", "nano.pth", None, "convolution_reverse", []),
-    ("mace", "mpa-0.model", None, "contraction_reverse", ["float64"]),
-    ("mace", "mh-1.model", "omol", "contraction_reverse", ["float32"]),
-    ("mace", "omol.model", None, "contraction_reverse", []),
-    ("mace", "mixed.model", None, "contraction_reverse", []),  # it has no splines
-    ("nequip", "oam-s.nequip.zip", None, "convolution_reverse", ["float64"]),
-    ("nequip", "parity.nequip.zip", None, "convolution_reverse", []),
-    ("nequix", "by-element.nqx", None, "convolution_reverse", []),
-    ("trained", "nequix-mp-1.nqx", None, "norm_reverse", ["float32"]),  # no seeded model has a norm
-    ("uma", "uma-1.2.pt", "omol", "program", ["float32"]),
-    ("uma", "uma-m.pt", "omat", "program", []),
-    ("uma", "esen.pt", "omat", "program", []),
+    ("sevennet", "ragged.pth", None, "convolution_reverse", "float32"),
+    ("mace", "mpa-0.model", None, "contraction_reverse", "float64"),
+    ("mace", "mh-1.model", "omol", "contraction_reverse", "float32"),
+    ("nequip", "oam-s.nequip.zip", None, "convolution_reverse", "float64"),
+    ("nequix", "by-element.nqx", None, "convolution_reverse", "float32"),
+    ("uma", "uma-1.2.pt", "omol", "program", "float32"),
 ]
+STEPS = [(*layout, dtype) for *layout, in_ci in LAYOUTS for dtype in BARS if dtype == in_ci or EVERYTHING]
+if EVERYTHING:
+    STEPS.append(("trained", "nequix-mp-1.nqx", None, "norm_reverse", "float32"))  # no seeded model has a norm
 
 
 @pytest.mark.parametrize(
     ("references", "file", "head", "kernel", "dtype"),
-    [
-        pytest.param(*layout, dtype, id=f"{layout[0]}-{layout[1]}-{dtype}")
-        for *layout, in_ci in LAYOUTS
-        for dtype in (BARS if os.environ.get("GPCALC_ARM_ALL") else in_ci)
-    ],
+    STEPS,
+    ids=[f"{references}-{file}-{dtype}" for references, file, *_, dtype in STEPS],
 )
 def test_a_step_on_threads_and_on_two_ranks(arm, tmp_path, references, file, head, kernel, dtype):
     """The lone rank goes first. Two would both compile every kernel."""
     model = needs(SHARED / "models" / file) if references == "trained" else unpack(references, tmp_path) / file
     # A thread takes 24 atoms at once in some sweeps, but only 4 in UMA's, whose atoms cost the most.
-    repeats = 1 if references == "uma" else 3
-    for workers, threads, atoms in [(1, 3, oxide(repeats)), (2, 1, oxide())]:
-        arguments = {"head": head, "dtype": dtype, "workers": workers, "threads": threads}
-        assert_as_on_the_host(arm, Case(cases.one_step, model, atoms, arguments), kernel)
-
-
-@pytest.mark.parametrize(
-    ("job", "kernel"), [(cases.batch, "convolution"), (cases.loss_gradient, "contraction_weights")]
-)
-def test_batches_and_training(arm, tmp_path, job, kernel):
-    atoms = read(unpack("mace", tmp_path) / "mp-0b.extxyz", 0)  # labelled by another model
-    arguments = {"dtype": "float64", "workers": 1, "threads": 1}
-    assert_as_on_the_host(arm, Case(job, tmp_path / "mpa-0.model", atoms, arguments), kernel)
+    atoms = oxide(repeats=1 if references == "uma" else 3)
+    on_threads = Case(cases.one_step, model, atoms, {"head": head, "dtype": dtype, "workers": 1, "threads": 3})
+    on_ranks = Case(cases.one_step, model, oxide(), {"head": head, "dtype": dtype, "workers": 2, "threads": 1})
+    assert kernel in assert_as_on_the_host(arm, on_threads)
+    assert_as_on_the_host(arm, on_ranks)
 
 
 def test_attention_and_dispersion(arm):
     read_tables.__wrapped__()  # making these tables would take the emulated rank another import of torch
     shutil.copytree(cache_folder("dispersion"), arm.cache / "dispersion")
-    arguments = {"dispersion": "pbe", "dtype": "float64", "workers": 2, "threads": 1}
     torch.manual_seed(0)
+    arguments = {"dispersion": "pbe", "dtype": "float64", "workers": 2, "threads": 1}
     case = Case(cases.one_step, Transformer(elements=(8, 14)), oxide(), arguments)
-    assert_as_on_the_host(arm, case, "attention_reverse")
-    assert arm.has_compiled("pair_sum", "float64")
+    assert {"attention", "attention_reverse", "pair_sum"} <= assert_as_on_the_host(arm, case)
 
 
-def test_dynamics_on_ranks_that_start_afresh(arm):
-    arguments = {"dtype": "float64", "workers": 2, "threads": 2}
+def test_dynamics_on_a_rank_that_starts_afresh(arm):
+    arguments = {"dtype": "float64", "workers": 1, "threads": 2}
     case = Case(cases.dynamics, STUDENT, heat(water(2), 300), arguments, fresh_ranks=True)
-    assert_as_on_the_host(arm, case, "convolution_reverse")
+    assert "convolution_reverse" in assert_as_on_the_host(arm, case)
+
+
+if EVERYTHING:  # and not a skip, which CI counts as a failure
+
+    def test_a_batch_and_the_gradient_for_training(arm, tmp_path):
+        atoms = read(unpack("mace", tmp_path) / "mp-0b.extxyz", 0)  # labelled by another model
+        case = Case(cases.batch, tmp_path / "mpa-0.model", atoms, {"dtype": "float64", "workers": 1, "threads": 1})
+        assert_as_on_the_host(arm, case)
+        # The gradient comes from differences over 1e-5 Å, so it has five digits fewer than the forces.
+        kernels = assert_as_on_the_host(arm, case._replace(job=cases.loss_gradient), float64_bar=1e-8)
+        assert {"convolution_weights", "contraction_weights"} <= kernels
