@@ -21,9 +21,9 @@ from examples.transformer import Transformer
 from gpcalc.kernels.signature import Signature
 from gpcalc.models.dispersion.tables import read_tables
 from gpcalc.runtime.cache import cache_folder
-from tests.arm import cases
-from tests.arm.cases import Case, compute
 from tests.helpers import CHECKOUT
+from tests.kernels.cpu import arm_cases as cases
+from tests.kernels.cpu.arm_cases import Case, compute
 from tests.oracles import BARS, REFERENCES, SHARED, needs, unpack
 
 pytestmark = pytest.mark.slow
