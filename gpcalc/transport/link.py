@@ -36,6 +36,7 @@ Wait = Callable[[], None]
 
 
 _PAIR_TAG = 0x6770  # keeps gpcalc's messages apart from any that the user sends through the same group
+_MOST_AT_ONCE = 2**30  # bytes of one message; macOS refuses a call on a socket with 2 GiB or more
 
 
 class LinkError(RuntimeError):
@@ -152,8 +153,8 @@ class Link:
         incoming[self.rank].copy_(outgoing[self.rank])
         others = [rank for rank in range(self.size) if rank != self.rank]
         with _as_link_error():
-            works = [self._group.recv([incoming[rank]], rank, _PAIR_TAG) for rank in others if receive_sizes[rank]]
-            works += [self._group.send([outgoing[rank]], rank, _PAIR_TAG) for rank in others if send_sizes[rank]]
+            works = [self._group.recv([part], rank, _PAIR_TAG) for rank in others for part in _pieces(incoming[rank])]
+            works += [self._group.send([part], rank, _PAIR_TAG) for rank in others for part in _pieces(outgoing[rank])]
         return partial(_finish, *works)
 
     def exchange(self, sent: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
@@ -269,6 +270,11 @@ def _sizes(rows: Tensor, counts: Sequence[int]) -> list[int]:
     """The bytes in so many of a tensor's rows."""
     bytes_per_row = math.prod(rows.shape[1:]) * rows.element_size()
     return [count * bytes_per_row for count in counts]
+
+
+def _pieces(message: Tensor) -> Sequence[Tensor]:
+    """An empty message has none."""
+    return message.split(_MOST_AT_ONCE) if len(message) else ()
 
 
 def _nothing_to_wait_for() -> None:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from gpcalc.runtime.mailboxes import Mailbox
 from gpcalc.runtime.meter import Meter
+from gpcalc.transport import link as link_module
 from gpcalc.transport.link import Link
 from gpcalc.transport.post import Post
 
@@ -37,10 +38,12 @@ def rank_process(rank, store, parent, mailboxes, pair_is_done, all_are_done):
         pair_is_done.set()
 
     # Now only rank 0 sends, and nothing makes it wait. It must not overwrite what rank 2 has yet to read.
+    link_module._MOST_AT_ONCE = 3001  # and gloo's messages go in pieces, as those of gigabytes do
+    rows = torch.arange(2000).view(2, 1000)
     for number in range(ROUNDS):
-        sent = torch.full((2 if rank == 0 else 0, 1000), number)
+        sent = rows[: 2 if rank == 0 else 0] + number
         received = link.exchange(sent, [0, 0, len(sent)], [2 if rank == 2 else 0, 0, 0])
-        assert (received == number).all()
+        assert torch.equal(received, rows[: 2 if rank == 2 else 0] + number)
     assert len(set(link.all_gather(torch.tensor(link.signature)).tolist())) == 1
     all_are_done.wait(60)
 

@@ -59,7 +59,8 @@ def _as_graphs(launches: list[Launch]) -> list[Launch]:
     queue: list[Launch] = []
     try:
         for needs_host, stretch in itertools.groupby(launches, key=lambda launch: isinstance(launch, NeedsHost)):
-            queue += stretch if needs_host else [_capturer().capture(list(stretch)).replay]
+            members = list(stretch)
+            queue += members if needs_host else [_capturer().capture(members).replay]
     except RuntimeError as error:
         warnings.warn(f"a step cannot be captured as a CUDA graph, so small steps are slower ({error})", stacklevel=1)
         return launches

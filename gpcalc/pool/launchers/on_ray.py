@@ -18,7 +18,7 @@ from gpcalc.pool.launchers.keeper import Invitation, keep_rank
 from gpcalc.pool.launchers.remote import RemoteRank, gather_ranks
 from gpcalc.protocol.settings import Settings
 from gpcalc.runtime.mailboxes import Mailbox
-from gpcalc.runtime.resources import MOST_DEFAULT_RANKS, usable_cores
+from gpcalc.runtime.resources import MOST_DEFAULT_RANKS, usable_cpus
 
 try:
     import ray
@@ -162,7 +162,7 @@ def _start_cluster_on_loopback() -> None:
     Its switch against that is a variable which it reads as it is imported, so the value that it has read is changed.
     """
     with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True):
-        ray.init(address="local", num_cpus=usable_cores(), include_dashboard=False)
+        ray.init(address="local", num_cpus=usable_cpus(), include_dashboard=False)
 
 
 def _shape(settings: Settings, nodes: Sequence[Resources]) -> PoolShape:
