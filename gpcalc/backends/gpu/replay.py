@@ -1,5 +1,6 @@
 """A plan that has been compiled for a GPU."""
 
+import gc
 import itertools
 import warnings
 from functools import cache
@@ -11,6 +12,8 @@ from gpcalc.backends.gpu.sweeps import Launch, NeedsHost, bind_sweep, scratch_by
 from gpcalc.backends.placement import Placement
 from gpcalc.backends.plan import Plan, Start, Sweep, Tiling
 from gpcalc.transport.link import AllToAll
+
+_FEWEST_IN_A_GRAPH = 8  # launches
 
 
 class GpuReplay:
@@ -60,7 +63,10 @@ def _as_graphs(launches: list[Launch]) -> list[Launch]:
     try:
         for needs_host, stretch in itertools.groupby(launches, key=lambda launch: isinstance(launch, NeedsHost)):
             members = list(stretch)
-            queue += members if needs_host else [_capturer().capture(members).replay]
+            if needs_host or len(members) < _FEWEST_IN_A_GRAPH:
+                queue += members
+            else:
+                queue.append(_capturer().capture(members).replay)
     except RuntimeError as error:
         warnings.warn(f"a step cannot be captured as a CUDA graph, so small steps are slower ({error})", stacklevel=1)
         return launches
@@ -83,10 +89,12 @@ class _Capturer:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL has threads of its own
+            gc.disable()  # freeing an old graph would spoil the capture
             try:
                 for launch in launches:
                     launch()
             finally:
+                gc.enable()
                 graph.capture_end()
         return graph
 

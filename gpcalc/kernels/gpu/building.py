@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +41,3 @@ def start_once_on_this_host(name: str, work: Callable[[], Any]) -> Future:
 
     _threads().submit(attempt, is_last=False)
     return outcome
-
-
-def start_compiling(name: str, function: Any, argument_types: dict[str, str], options: dict, target: Any) -> Future:
-    """Compile for the GPU that `target` describes. No argument's value or address plays a part."""
-    import triton
-
-    source = triton.compiler.ASTSource(function, argument_types)
-    return start_once_on_this_host(name, partial(triton.compile, source, target, options))

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import cache, partial
 from typing import Any
 
-from gpcalc.kernels.gpu.building import start_compiling
+from gpcalc.kernels.gpu.building import start_once_on_this_host
 from gpcalc.kernels.gpu.source import WIDEST, Module, Source
 from gpcalc.kernels.signature import Array, Binding, SignatureError
 
@@ -43,11 +43,17 @@ class Piece:
         """For the GPU that Triton's `target` describes, or else for this process's own."""
         import triton
 
-        if not self._is_interpreted:
+        if self._is_interpreted:
+            return
+        try:
             target = target or triton.runtime.driver.active.get_current_target()
-            self._compiling = start_compiling(
-                self._name, self._function, self.code.argument_types, self.code.options, target
-            )
+        except Exception as error:  # as on a host with no C compiler; the kernel's check reports it
+            self._compiling = Future()
+            self._compiling.set_exception(error)
+            return
+        source = triton.compiler.ASTSource(self._function, self.code.argument_types)  # for any values and addresses
+        work = partial(triton.compile, source, target, self.code.options)
+        self._compiling = start_once_on_this_host(self._name, work)
 
     @property
     def compiled(self) -> Any:

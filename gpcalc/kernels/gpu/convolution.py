@@ -2,6 +2,7 @@
 
 One kernel, with edges as the lanes, writes a *record* for each edge of all that depends on its geometry alone. The
 others have channels as the lanes. Each takes a group of paths whose sums stay in registers, and loops over the edges.
+A thread takes up to four channels, so that it loads them at once and shares the work on the record among them.
 """
 
 from collections.abc import Callable
@@ -28,10 +29,7 @@ from gpcalc.kernels.signature import ROWS, ROWS_AND_ONE
 from gpcalc.kernels.tables.packed import control_column, controls_width, row_width, slope_column, width_before
 from gpcalc.kernels.tables.slopes import COMPUTED, slope_rows
 
-MOST_PER_THREAD = 4
-PREFETCH = True
-OPTIONS: dict = {}
-_HELD_REGISTERS = 140  # for what a kernel keeps from edge to edge; the loop's own values take about as many again
+_HELD_REGISTERS = 128  # for what a thread keeps from edge to edge, and for the controls that it loads ahead
 _FIRST_ROW = symbol("first row")  # of the controls; it is stored as a real
 _INVERSE_LENGTH = symbol("inverse length")
 
@@ -50,7 +48,7 @@ class Record:
         if reverse:
             self.geometry[_INVERSE_LENGTH] = inverse_length()
         self.slots = {node: slot for slot, node in enumerate([_FIRST_ROW, *self.bases, *self.geometry])}
-        self.width = len(self.slots) + -len(self.slots) % 4  # so that each record begins on a multiple of 16 bytes
+        self.width = len(self.slots)
 
 
 def _begin(code: Source, columns: int, record: Record, per_thread: int = 1) -> str:
@@ -109,25 +107,14 @@ class _Edge:
         self._spec = spec
         self.live = code.let(f"{step} < edge_count")
         self.index = code.let(f"tl.where({self.live}, first + {step}, origin)")
-        if PREFETCH:
-            sender = code.let("next_sender")
-            first_row = code.let("next_first_row")
-            _look_ahead(code, layout, f"{step} + parts")
-        else:
-            _look_ahead(code, layout, step)
-            sender = "next_sender"
-            first_row = "next_first_row"
+        sender = code.let("next_sender")
+        first_row = code.let("next_first_row")
+        _look_ahead(code, layout, f"{step} + parts")
 
         record = code.let(f"records + ({self.index} - origin) * {layout.width}")
-        at_once = WIDEST // BYTES[code.dtype]
-        load_from = cache(lambda slot: code.load_widest(f"{record} + {slot}"))
-
-        def load_slot(slot: int) -> str:
-            return load_from(slot - slot % at_once)[slot % at_once]
-
         # A printer's inputs. Each is loaded when it is first needed, and then only once.
         self.inputs: dict[Expr, Callable[[], str]] = {
-            node: partial(load_slot, slot) for node, slot in layout.slots.items()
+            node: cache(partial(code.load, f"{record} + {slot}")) for node, slot in layout.slots.items()
         }
 
         self.sender = code.let(f"{sender}.to(tl.int64) * {width(spec.inputs)}")
@@ -172,7 +159,7 @@ def _groups(module: Module, spec: ConvolutionSpec, held: Callable[[Path], int]) 
     groups = []
     for source in sorted({path.source for path in spec.paths}):
         paths = sorted(spec.paths_from(source))
-        per_thread = min(WIDEST // BYTES[module.dtype], MOST_PER_THREAD)
+        per_thread = WIDEST // BYTES[module.dtype]
         while per_thread > 1 and not (
             _divides(spec, source, per_thread) and per_thread * sum(map(held, paths)) <= room
         ):
@@ -199,17 +186,17 @@ def _begin_group(code: Source, spec: ConvolutionSpec, layout: Record, group: _Gr
     """
     channels = spec.channels(group.paths[0])
     most_edges = _begin(code, channels, layout, group.per_thread)
-    code.options |= OPTIONS
     code.array("features", "sender_count", width(spec.inputs))
     code.array(messages, ROWS, width(spec.messages))
     code.array("controls", "table_rows", controls_width(spec, WARP))
     code.size("table_rows")
+    if group.per_thread > 1:
+        code.aligned_arrays |= {"features", messages, "controls"}
     code.channels(channels)
     code.line(f"message = {messages} + row * {width(spec.messages)}")
     code.line(f"has_edges = tl.zeros_like(edge_count) < {most_edges}")  # any of the rows
     code.line("part = tl.program_id(2)")
     code.line("parts = tl.num_programs(2)")
-    code.aligned_arrays |= {"records", "features", messages, "controls"} if group.per_thread > 1 else {"records"}
     _look_ahead(code, layout, step="part")
     return most_edges
 
@@ -249,7 +236,8 @@ def generate_convolution_reverse(module: Module, spec: ConvolutionSpec, order: i
         code.array("grad_vectors", "edges", 3)
         if to_features:
             code.array("grad_features", "sender_count", width(spec.inputs))
-            code.aligned_arrays |= {"grad_features"} if group.per_thread > 1 else set()
+            if group.per_thread > 1:
+                code.aligned_arrays.add("grad_features")
         held = {path: _couple(code, spec, path, coupled[path]) for path in group.paths}
 
         with code.loop("part", most_edges, "parts") as step:

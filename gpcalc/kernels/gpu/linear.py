@@ -18,9 +18,6 @@ _COLUMNS = 64  # of a strip, at most
 _DEPTH = 16  # input channels that are multiplied at once
 _INTERPRETED_DEPTH = 256
 _WARPS = 4
-PRECISION = "ieee"
-STAGES = 1
-ALIGNED = True
 
 
 class Strip(NamedTuple):
@@ -60,7 +57,7 @@ def generate_linear(module: Module, spec: LinearSpec, accumulate: bool) -> None:
     code = module.kernel()
     code.rows = _ATOMS[code.dtype]
     code.lanes = _COLUMNS
-    code.options |= {"num_warps": _WARPS, "num_stages": STAGES}  # loading ahead would spill registers
+    code.options |= {"num_warps": _WARPS, "num_stages": 1}  # loading ahead would spill registers
     code.programs_per_row = len(strips(spec))
     code.signature.most_rows = 2**31 // max(width(spec.inputs), width(spec.outputs))  # offsets have 32 bits
     code.array("strips", code.programs_per_row, len(Strip._fields), dtype="int32")
@@ -74,7 +71,7 @@ def generate_linear(module: Module, spec: LinearSpec, accumulate: bool) -> None:
         code.size(dimension)
 
     # If all blocks allow it, a thread loads four channels at once. Triton must be told that they do.
-    is_aligned = ALIGNED and all(block.channels % 4 == 0 for block in (*spec.inputs, *spec.outputs))
+    is_aligned = all(block.channels % 4 == 0 for block in (*spec.inputs, *spec.outputs))
     if is_aligned:
         code.aligned_arrays |= {"weights", "inputs", "outputs"}
 
@@ -116,4 +113,4 @@ def _add_product(code: Source, sums: str, step_size: int, in_fours: Callable[[st
         down = code.let(f"{step} + tl.arange(0, {step_size})[:, None]")
         left = code.load(in_fours(f"inputs + ({source} + {across})"), f"chosen & ({across} < depth)")
         right = code.load(in_fours(f"{matrix} + ({down} * matrix_width + column)"), f"exist & ({down} < depth)")
-        code.line(f'{sums} = tl.dot({left}, {right}, {sums}, input_precision="{PRECISION}", out_dtype={code.real})')
+        code.line(f'{sums} = tl.dot({left}, {right}, {sums}, input_precision="ieee", out_dtype={code.real})')

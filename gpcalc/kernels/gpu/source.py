@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,8 +19,6 @@ from gpcalc.kernels.signature import Array, Dimension, Signature, Size
 WARP = 32
 WIDEST = 16  # bytes that a thread can load at once
 BYTES = {"float32": 4, "float64": 8}
-QUADS = True
-THREAD_SUM = True
 _INTERPRETED_ROWS = 64  # the interpreter pays for each operation, whatever its size
 _POINTER_TYPES = {"float32": "*fp32", "float64": "*fp64", "int32": "*i32", "int64": "*i64"}
 _FORMS = {
@@ -150,19 +147,6 @@ class Source:
         size = self._per_thread * BYTES[self.dtype]
         return f"tl.multiple_of({address}, [{size}, {size}])"
 
-    def load_widest(self, address: str) -> list[str]:
-        """The reals in `WIDEST` bytes, from an address that is a multiple of that, in one instruction."""
-        count = WIDEST // BYTES[self.dtype]
-        if not QUADS or os.environ.get("TRITON_INTERPRET") == "1":
-            return [self.load(f"{address} + {offset}") for offset in range(count)]
-        names = [next(self._names) for _ in range(count)]
-        targets = ", ".join(f"${number}" for number in range(count))
-        instruction = f"ld.global.nc.v{count}.f{8 * BYTES[self.dtype]} {{{targets}}}, [${count}];"
-        constraints = ("=f," if self.dtype == "float32" else "=d,") * count + "l"
-        arguments = f'"{instruction}", "{constraints}", [({address}).to(tl.int64)], ({f"{self.real}, " * count})'
-        self.line(f"{', '.join(names)} = tl.inline_asm_elementwise({arguments}, is_pure=True, pack=1)")
-        return names
-
     def zeros(self, triton_type: str | None = None) -> str:
         return self.let(f"tl.zeros([{self.rows}, {self.lanes}], {triton_type or self.real})")
 
@@ -193,7 +177,7 @@ class Source:
 
     def thread_sum(self, value: str) -> str:
         """The sum over each thread's own lanes, which needs no other thread. `row_sum` can finish it."""
-        if self._per_thread == 1 or self._for_interpreter or not THREAD_SUM:
+        if self._per_thread == 1 or self._for_interpreter:
             return value
         return self.let(f"tl.sum(tl.reshape({value}, [{self.rows}, {WARP}, {self._per_thread}]), axis=2)")
 

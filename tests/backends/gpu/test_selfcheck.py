@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from gpcalc.backends.gpu import selfcheck
-from gpcalc.kernels.gpu import building
+from gpcalc.kernels.gpu import building, compiler
+from gpcalc.kernels.gpu.multiply import generate_multiply
 from tests.helpers import output_of, start_python
 
 
@@ -86,3 +87,24 @@ def test_the_processes_of_a_host_compile_each_kernel_once(tmp_path):
     """
     outputs = map(output_of, [start_python(code), start_python(code)])
     assert sorted("".join(outputs).replace("\n", "")) == list("abcdef")
+
+
+def test_a_triton_that_cannot_start_fails_only_the_check(monkeypatch):
+    triton = pytest.importorskip("triton")
+
+    class NoDriver:
+        @property
+        def active(self):
+            raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(triton.runtime, "driver", NoDriver())
+    kernel = compiler.load_kernel.__wrapped__(generate_multiply, "float32", 1)
+    ones = torch.ones(1, 1, dtype=torch.float32)
+
+    def trial(form):
+        if form == "fused":
+            kernel(1, inputs=ones, outputs=ones, multipliers=ones[0])
+        return [ones]
+
+    with pytest.warns(UserWarning, match="cannot be compiled or run .*Failed to find C compiler"):
+        assert selfcheck.checked("test", None, "fused", "plain", trial) == "plain"
