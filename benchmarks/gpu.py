@@ -72,6 +72,7 @@ def started(family: Family, device: str) -> GPCalculator | None:
     """A calculator whose kernels are compiled, or None if the model is not to be had."""
     try:
         calc = GPCalculator(family.model, head=family.head, device=device)
+        calc.start()
     except (InputError, ModelError) as error:
         print(f"{family.model} is not measured: {error}", flush=True)
         return None
@@ -120,6 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, family in _FAMILIES.items():
         parser.add_argument(f"--{name}-model", default=family.model, help="a name or a file; empty to leave it out")
+        parser.add_argument(f"--{name}-head", default=family.head)
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument("--toy", action="store_true", help="tiny structures on the CPU, and no tests")
     args = parser.parse_args()
@@ -128,8 +130,11 @@ def main() -> None:
         sys.exit(f"there is no GPU to measure: {visible_gpus()[1]}")
 
     if args.no_tests or args.toy:
-        models = {name: getattr(args, f"{name}_model") for name in _FAMILIES}
-        families = {name: _FAMILIES[name]._replace(model=model) for name, model in models.items() if model}
+        families = {
+            name: family._replace(model=getattr(args, f"{name}_model"), head=getattr(args, f"{name}_head"))
+            for name, family in _FAMILIES.items()
+            if getattr(args, f"{name}_model")
+        }
         measure(families, "cpu" if args.toy else "cuda:0", args.toy)
     else:
         successes = [run_tests(), measure_until(deadline)]

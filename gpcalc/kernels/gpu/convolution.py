@@ -30,6 +30,7 @@ from gpcalc.kernels.tables.packed import control_column, controls_width, row_wid
 from gpcalc.kernels.tables.slopes import COMPUTED, slope_rows
 
 _HELD_REGISTERS = 128  # for what a thread keeps from edge to edge, and for the controls that it loads ahead
+_HELD_FOR_A_CHANNEL = 80  # with more, a kernel is so long that it is slow to compile
 _FIRST_ROW = symbol("first row")  # of the controls; it is stored as a real
 _INVERSE_LENGTH = symbol("inverse length")
 
@@ -166,7 +167,7 @@ def _groups(module: Module, spec: ConvolutionSpec, held: Callable[[Path], int]) 
             per_thread //= 2
         groups.append(_Group([], per_thread))
         for path in paths:
-            if groups[-1].paths and sum(map(held, [*groups[-1].paths, path])) > room:
+            if groups[-1].paths and sum(map(held, [*groups[-1].paths, path])) > min(room, _HELD_FOR_A_CHANNEL):
                 groups.append(_Group([], per_thread))
             groups[-1].paths.append(path)
     return groups
