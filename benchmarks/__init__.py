@@ -27,7 +27,8 @@ Against gpcalc itself:
 
 Of the hardware:
     peak.py        The share of a core's peak that the kernels reach.
-    gpu.py         The GPU's tests, and its time per atom.
+    gpu.py         The GPU's tests, and its time per atom for each family.
+    gpu_jobs.py    The part of that which times the other jobs.
     registers.py   The registers that the GPU's kernels need.
 
 Shared by those, and by the tests:
