@@ -15,11 +15,16 @@ _SECONDS_WORTH_A_BAR = 2
 
 def progress_bar(name: str, unit: str, **options: Any) -> tqdm:
     """Make a tqdm that is a bar in a terminal or a notebook, and a whole line now and then in a batch job's log."""
-    if "ipykernel" in sys.modules:  # a notebook, which would show standard error in red
+    if _in_a_notebook():  # which would show standard error in red
         return tqdm(desc=name, unit=unit, file=sys.stdout, mininterval=_SECONDS_PER_REDRAW, **options)
     if sys.stderr.isatty():
         return tqdm(desc=name, unit=unit, file=sys.stderr, mininterval=_SECONDS_PER_REDRAW, **options)
     return _Lines(desc=name, unit=unit, file=sys.stderr, mininterval=_SECONDS_PER_LINE, miniters=1, **options)
+
+
+def _in_a_notebook() -> bool:
+    """A script may import Jupyter's packages too, but only a notebook runs in a shell that has a kernel."""
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 class _Lines(tqdm):
