@@ -19,7 +19,17 @@ _SECONDS_FOR_TESTS = 220
 _SECONDS_IN_ALL = 470
 
 # Expressions for pytest's -k. One more group takes the tests that none of them selects.
-_TEST_GROUPS = ["mace_against", "uma_against", "nequi", "graph or heat_flux", "two_ranks", "nccl or halo", "job"]
+_TEST_GROUPS = [
+    "mace_against",
+    "uma_against and float32",
+    "uma_against",
+    "nequi",
+    "graph or heat_flux",
+    "two_ranks",
+    "nccl or halo",
+    "job_batches or job_fine_tuning",
+    "job",
+]
 
 
 class Family(NamedTuple):
