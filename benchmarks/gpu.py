@@ -65,13 +65,13 @@ def run_test_group(expression: str) -> Outcome:
 
 def run_tests() -> bool:
     """Say whether all tests pass. The groups run side by side, since they mostly compile on the CPU."""
-    groups = [*_TEST_GROUPS, ""]
-    # No test is in two groups.
-    expressions = [
-        " and ".join(filter(None, [group and f"({group})", *(f"not ({earlier})" for earlier in groups[:index])]))
-        for index, group in enumerate(groups)
-    ]
-    with ThreadPoolExecutor(len(groups)) as threads:
+    expressions = []
+    exclusions: list[str] = []  # of the earlier groups, so that no test is in two
+    for group in _TEST_GROUPS:
+        expressions.append(" and ".join([f"({group})", *exclusions]))
+        exclusions.append(f"not ({group})")
+    expressions.append(" and ".join(exclusions))
+    with ThreadPoolExecutor(len(expressions)) as threads:
         outcomes = list(threads.map(run_test_group, expressions))
     for outcome in outcomes:
         print(outcome.output, flush=True)

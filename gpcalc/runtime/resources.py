@@ -36,6 +36,16 @@ def current_core() -> int | None:
     return _C_LIBRARY.sched_getcpu()
 
 
+def slurm_cores() -> tuple[int, int]:
+    """Return the cores that SLURM has granted to each of its tasks, and to all on this host. Zero means unknown."""
+
+    def count(name: str) -> int:
+        text = os.environ.get(name, "")
+        return int(text) if text.isdigit() else 0
+
+    return count("SLURM_CPUS_PER_TASK"), count("SLURM_CPUS_ON_NODE")
+
+
 def usable_cpus() -> int:
     """Return the least of the allowed CPUs, any cgroup's quota, and what SLURM has granted.
 
@@ -46,9 +56,9 @@ def usable_cpus() -> int:
         quota = _core_quota(folder)
         if quota is not None:
             limits.append(quota)
-    granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
-    if granted.isdigit():
-        limits.append(int(granted))
+    granted_to_task, granted_on_host = slurm_cores()
+    if granted := granted_to_task or granted_on_host:
+        limits.append(granted)
     return max(min(limits), 1)
 
 

@@ -188,10 +188,8 @@ class Source:
     @contextmanager
     def loop(self, start: object, stop: object, step: object = 1) -> Iterator[str]:
         index = next(self._names)
-        self.line(f"for {index} in range({start}, {stop}, {step}):")
-        self._depth += 1
-        yield index
-        self._depth -= 1
+        with self.block(f"for {index} in range({start}, {stop}, {step})"):
+            yield index
 
     @contextmanager
     def block(self, head: str) -> Iterator[None]:

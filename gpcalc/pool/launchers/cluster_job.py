@@ -145,16 +145,6 @@ def _read_job(names: _Variables) -> ClusterJob:
     )
 
 
-def slurm_cores() -> tuple[int, int]:
-    """Return the cores that SLURM has granted to each of its tasks, and to all on this host. Zero means unknown."""
-
-    def count(name: str) -> int:
-        text = os.environ.get(name, "")
-        return int(text) if text.isdigit() else 0
-
-    return count("SLURM_CPUS_PER_TASK"), count("SLURM_CPUS_ON_NODE")
-
-
 def _given_address() -> tuple[str, int]:
     """Return the host and the port in GPCALC_ADDRESS. What it leaves out is empty, or zero."""
     given = os.environ.get("GPCALC_ADDRESS", "")

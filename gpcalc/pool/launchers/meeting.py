@@ -28,9 +28,9 @@ def await_tasks(job: ClusterJob, timeout: float) -> list[Call]:
         for interface, patience in _where_to_listen(places[0].host, job.one_host, timeout):
             listener, place = _listen(interface, places, backlog=job.size)
             with listener:
-                calls += _accept_at(listener, place, trust, job.size - 1 - len(calls), patience)
-            for call in calls:
-                on_failure.callback(call.connection.close)
+                for call in _accept_at(listener, place, trust, job.size - 1 - len(calls), patience):
+                    on_failure.enter_context(call.connection)
+                    calls.append(call)
             if len(calls) == job.size - 1:
                 break
         missing = sorted(set(range(1, job.size)) - {call.introduction.number for call in calls})

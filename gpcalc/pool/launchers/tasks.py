@@ -14,13 +14,13 @@ from typing import NamedTuple, NoReturn
 
 from gpcalc.errors import WorkerError
 from gpcalc.pool.gpus import visible_gpus
-from gpcalc.pool.launchers.cluster_job import ClusterJob, slurm_cores
+from gpcalc.pool.launchers.cluster_job import ClusterJob
 from gpcalc.pool.launchers.forks import ForkSafe
 from gpcalc.pool.launchers.keeper import HostCores, Invitation, keep_rank
 from gpcalc.pool.launchers.meeting import await_tasks, call_first_task
 from gpcalc.pool.launchers.network import give_up_after
 from gpcalc.protocol.channel import Channel
-from gpcalc.runtime.resources import usable_cores
+from gpcalc.runtime.resources import slurm_cores, usable_cores
 from gpcalc.runtime.signals import Interrupts, Terminated
 
 _DISMISSAL = "the script has ended"
