@@ -23,6 +23,8 @@ from typing import Any, Self
 
 import psutil
 
+from gpcalc.runtime.cache import cache_folder
+
 CHECKOUT = Path(__file__).parents[1]
 
 # It runs in namespaces of its own for mounts and for the host's name, so the machine keeps its name and its file.
@@ -69,6 +71,7 @@ class Hosts:
         self._started: list[subprocess.Popen] = []
         self._variables = {
             "PYTHONPATH": str(CHECKOUT),
+            "GPCALC_CACHE": str(cache_folder("")),  # a host can download no model, and its HOME may be another
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),

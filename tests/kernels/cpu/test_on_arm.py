@@ -145,6 +145,9 @@ if EVERYTHING:
 )
 def test_a_step_on_threads_and_on_two_ranks(arm, tmp_path, references, file, head, kernel, dtype):
     """The lone rank goes first. Two would both compile every kernel."""
+    if EVERYTHING:  # MH-1 would otherwise find its contraction compiled, by MPA-0 in the same precision
+        for path in arm.kernels():
+            path.unlink()
     model = needs(SHARED / "models" / file) if references == "trained" else unpack(references, tmp_path) / file
     # A thread takes 24 atoms at once in some sweeps, but only 4 in UMA's, whose atoms cost the most.
     atoms = oxide(repeats=1 if references == "uma" else 3)
